@@ -1,0 +1,65 @@
+"""Checksummed downloads, which leave either the right file or none."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pooch
+
+from privtune.errors import MissingData
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A file to download: its name on disk, its address and its SHA-256."""
+
+    name: str
+    url: str
+    sha256: str
+
+
+class _WebPage(Exception):
+    """The server sent HTML where a data file was expected."""
+
+
+def download(remote: Remote, folder: Path, *, wanted: str) -> Path:
+    """Fetch `remote` into `folder`. `wanted` names the files that would do, for the error message."""
+    target = folder / remote.name
+    if target.exists():
+        return target
+    if os.environ.get("PRIVTUNE_OFFLINE", "0") not in ("", "0"):
+        cause = "PRIVTUNE_OFFLINE forbids downloads"
+    else:
+        pooch.get_logger().setLevel("WARNING")
+        try:
+            pooch.retrieve(remote.url, f"sha256:{remote.sha256}", remote.name, folder, downloader=_transfer)
+            return target
+        except _WebPage:
+            cause = "the server sent a web page instead of the file, so try again later"
+        except OSError as error:  # which includes every error of `requests`
+            cause = _describe(error)
+        except ValueError:
+            cause = "the download had the wrong checksum and was discarded, so try again"
+    raise MissingData(
+        f"Missing {wanted} in {folder}, and {cause}. You can get {remote.url} yourself and save it as "
+        f"{target}, name another folder with --data or PRIVTUNE_DATA, or use the quick profile without "
+        "--data, which needs no download."
+    )
+
+
+def _transfer(url: str, output_file: str, owner: Any) -> None:
+    pooch.HTTPDownloader(progressbar=True, timeout=30, chunk_size=2**16)(url, output_file, owner)
+    with Path(output_file).open("rb") as file:
+        if file.read(512).lstrip().lower().startswith((b"<!doctype html", b"<html")):
+            raise _WebPage
+
+
+def _describe(error: OSError) -> str:
+    if (response := getattr(error, "response", None)) is not None:
+        return f"the server answered with status {response.status_code}"
+    if type(error).__name__ == "ChunkedEncodingError":
+        return "the transfer was cut short and was discarded, so try again"
+    if error.strerror:
+        return f"the download could not be saved ({error.strerror})"
+    return "the server could not be reached"

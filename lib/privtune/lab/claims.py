@@ -1,0 +1,94 @@
+"""Claims, the rules that judge them, and claims.csv."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from filelock import FileLock
+
+from privtune.errors import InputError
+from privtune.files import write_atomically
+from privtune.lab.intervals import Estimate
+from privtune.lab.tables import markdown
+
+COLUMNS = ["id", "notebook", "claim", "paper", "ours", "low", "high", "verdict"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A claim holds if its whole interval lies strictly between `low` and `high`, and fails if none of it does."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+    def verdict(self, estimate: Estimate) -> str:
+        if self.low < estimate.low and estimate.high < self.high:
+            return "holds"
+        return "fails" if estimate.high <= self.low or estimate.low >= self.high else "unclear"
+
+    def __str__(self) -> str:
+        if self.high == math.inf:
+            return f"above {self.low:g}"
+        return f"below {self.high:g}" if self.low == -math.inf else f"between {self.low:g} and {self.high:g}"
+
+
+def above(threshold: float) -> Rule:
+    return Rule(low=threshold)
+
+
+def below(threshold: float) -> Rule:
+    return Rule(high=threshold)
+
+
+def within(margin: float) -> Rule:
+    """A claim of no difference."""
+    return Rule(-margin, margin)
+
+
+def claims_markdown(claims: pd.DataFrame) -> str:
+    """Claims as a table for reading, with each interval beside its value."""
+    ours = [f"{row.ours} [{row.low}, {row.high}]" if row.ours else "" for row in claims.itertuples()]
+    return markdown(claims.assign(ours=ours)[["id", "claim", "paper", "ours", "verdict"]])
+
+
+def write_claims(folder: Path, profile: str, notebook: str, claims: pd.DataFrame) -> None:
+    """Replace one notebook's rows in the folder's claims.csv, and write its README from that file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / "claims.csv"
+    with FileLock(folder / ".claims.lock"):
+        if path.exists():
+            stored = _read_claims(path)
+            claims = pd.concat([stored[stored.notebook != notebook], claims]).sort_values(
+                "notebook", kind="stable"
+            )
+        write_atomically(path, claims.to_csv(index=False, lineterminator="\n"))
+        write_atomically(folder / "README.md", _readme(folder, profile, claims))
+
+
+def _read_claims(path: Path) -> pd.DataFrame:
+    try:
+        return pd.read_csv(path, dtype=str, keep_default_na=False)[COLUMNS]
+    except (KeyError, ValueError):
+        raise InputError(
+            f"{path} does not have the columns {', '.join(COLUMNS)}. Move it away: the notebooks write it again "
+            "from their records."
+        ) from None
+
+
+def _readme(folder: Path, profile: str, claims: pd.DataFrame) -> str:
+    page = [
+        f"# Results of the `{profile}` profile",
+        "`privtune run` writes this page from `claims.csv`. Brackets hold 95% intervals. A claim `holds` if its "
+        "whole interval meets its rule, `fails` if none of it does, and is `unclear` otherwise. The column "
+        "`paper` quotes the paper, whose scale may differ from this profile's.",
+    ]
+    for notebook, rows in claims.groupby("notebook"):
+        files = (
+            f"{kind}/{name}.{end}"
+            for name in rows.id.unique()
+            for kind, end in [("figures", "png"), ("tables", "csv")]
+        )
+        links = [f"[{Path(file).stem}]({file})" for file in files if (folder / file).exists()]
+        page += [f"## {notebook}", ", ".join(links), claims_markdown(rows)]
+    return "\n\n".join(page) + "\n"

@@ -1,0 +1,138 @@
+"""Turn units into records: reuse those that are stored, compute the rest, or verify them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
+
+from privtune.errors import VerificationFailed
+from privtune.lab import verify
+from privtune.lab.handles import Weights
+from privtune.lab.options import Options
+from privtune.lab.records import Record, Store, read_record
+from privtune.lab.units import Unit
+from privtune.lab.workers import Workers
+
+
+class Experiments:
+    """The records of one notebook run. `problems` collects what verification finds."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.store = Store(*options.folders())
+        self.workers = Workers(options.workers, options.device, options.run)
+        self.problems: list[str] = []
+        self._makers: dict[str, Unit] = {}  # which unit trained the weights with each digest
+
+    def records(self, units: list[Unit], *, publish: bool) -> list[Record]:
+        records = self._verified(units) if self.options.verify else self._completed(units, publish)
+        for unit, record in zip(units, records, strict=True):
+            if "weights" in record.result:
+                self._makers[record.result["weights"]] = unit
+        return records
+
+    def with_files(self, weights: list[Weights]) -> list[Weights]:
+        """The same handles with their files. Networks whose file is gone are trained again."""
+        gone = list(dict.fromkeys(each.digest for each in weights if not self._file(each.digest)))
+        if gone:
+            print(f"Training {len(gone)} network(s) again, because their weights are not stored.")
+            for index, (_, content) in self.workers.map(self._ready([self._makers[name] for name in gone])):
+                self.store.save_weights(gone[index], content or b"", publish=False)
+        return [replace(each, path=self._file(each.digest)) for each in weights]
+
+    def _file(self, name: str) -> Path | None:
+        path = self.store.find_weights(name)
+        try:
+            if path:
+                with safe_open(path, "pt"):
+                    return path
+        except SafetensorError:
+            pass
+        return None
+
+    def _ready(self, units: list[Unit]) -> list[Unit]:
+        """The units with their data on disk and their weights in files."""
+        for handle in dict.fromkeys(handle for unit in units for handle in unit.datasets):
+            handle.load()
+        needed = list({v: None for unit in units for v in unit.arguments.values() if isinstance(v, Weights)})
+        files = dict(zip(needed, self.with_files(needed), strict=True))
+        return [
+            replace(
+                unit,
+                arguments={k: files[v] if isinstance(v, Weights) else v for k, v in unit.arguments.items()},
+            )
+            for unit in units
+        ]
+
+    def _fingerprints(self, unit: Unit) -> dict[str, str] | None:
+        """Those of the unit's data, or None where it is absent and the records must be taken on trust."""
+        if all(handle.is_present() for handle in unit.datasets):
+            return {handle.name: handle.load().fingerprint for handle in unit.datasets}
+        return None
+
+    def _completed(self, units: list[Unit], publish: bool) -> list[Record]:
+        records: dict[str, Record] = {}
+        missing: dict[str, Unit] = {}
+        fingerprints = {tuple(unit.datasets): unit for unit in units}
+        data = {handles: self._fingerprints(unit) for handles, unit in fingerprints.items()}
+        for unit in units:
+            record = self.store.find(unit, data[tuple(unit.datasets)])
+            if record and (not self.options.fresh or record.provenance.get("run") == self.options.run != ""):
+                records[unit.key] = record
+            else:
+                missing[unit.key] = unit
+        name, stored, todo = units[0].function.__name__, len(records), list(missing.values())
+        if not self.options.fresh and any(self.store.find(unit, None) for unit in todo):
+            print(f"{name}: the stored records come from other data, so they are kept but not used.")
+        if todo:
+            ready = self._ready(todo)
+            with tqdm(desc=name, total=stored + len(todo), initial=stored, unit="unit", mininterval=2) as bar:
+                for index, (record, weights) in self.workers.map(ready):
+                    if weights:
+                        self.store.save_weights(record.result["weights"], weights, publish=publish)
+                    self.store.save(todo[index], record, replace=self.options.fresh)
+                    records[todo[index].key] = record
+                    bar.update()
+        print(f"{name}: read {stored} stored record(s), computed {len(todo) or 'nothing'}.")
+        return [records[unit.key] for unit in units]
+
+    def _verified(self, units: list[Unit]) -> list[Record]:
+        for handle in dict.fromkeys(handle for unit in units for handle in unit.datasets):
+            handle.load()
+        records, adoptable = [], {}
+        for unit in units:
+            record = self.store.find(unit, self._fingerprints(unit)) or self.store.find(unit, None)
+            if not record and self.options.adopt and (earlier := self.store.earlier_version(unit)):
+                record, adoptable[earlier] = read_record(earlier), unit
+            if not record:
+                raise VerificationFailed(
+                    f"There is no record of {unit} to verify. Run without --verify to compute it or, if its "
+                    "function was only refactored, with --verify --adopt."
+                )
+            records.append(record)
+        found = [f"{u}: the record was edited" for u, r in zip(units, records, strict=True) if not r.intact]
+        # Nothing is adopted on the word of a sample that holds none of the records in question.
+        pool = [index for index, unit in enumerate(units) if not adoptable or unit in adoptable.values()]
+        picks = verify.sample([units[i] for i in pool], [records[i] for i in pool], self.options.seed)
+        chosen = [pool[pick] for pick in picks] or (pool[:1] if adoptable else [])
+        differing: set[str] = set()
+        for position, (new, _) in self.workers.map(self._ready([units[index] for index in chosen])):
+            unit, old = units[chosen[position]], records[chosen[position]]
+            differing.update(verify.what_differs(old, new))
+            found += [
+                f"{unit}: {text}"
+                for text in verify.mismatches(old, new, verify.siblings(unit, units, records))
+            ]
+        report = f"{units[0].function.__name__}: checked {len(units)} checksum(s), recomputed {len(chosen)} unit(s)"
+        if not chosen:
+            report += f" (each takes over {verify.SECONDS} s)"
+        if differing:
+            report += f", compared within their statistical spread (other {', '.join(sorted(differing))})"
+        if adoptable and not found:
+            for earlier, unit in adoptable.items():
+                self.store.adopt(unit, earlier)
+            report += f", adopted {len(adoptable)}"
+        print(f"{report}: {len(found) or 'no'} problem(s).")
+        self.problems += found
+        return records

@@ -1,0 +1,74 @@
+"""95% intervals that count both the runs and the rows as noise."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+RESAMPLES = 1000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval, and what that interval resamples."""
+
+    value: float
+    low: float
+    high: float
+    over: str
+
+    def __format__(self, spec: str) -> str:
+        return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
+
+
+def over_runs(values: Any, over: str) -> Estimate:
+    """The mean of independent runs, with Student's interval. For a comparison, pass paired differences."""
+    return _combine(np.asarray(values, float), 0.0, over)
+
+
+def over_runs_and_rows(statistic: Callable[[np.ndarray], np.ndarray], rows: int, over: str) -> Estimate:
+    """The mean of a statistic over runs that were all measured on the same pool of rows.
+
+    `statistic` maps row weights [resamples, rows] to values [resamples, runs]. The rows' share of the variance
+    comes from a bootstrap, and is added to the variance between runs.
+    """
+    weights = np.random.default_rng(0).multinomial(rows, np.full(rows, 1 / rows), RESAMPLES).astype(float)
+    return _combine(
+        statistic(np.ones((1, rows)))[0], float(statistic(weights).mean(axis=1).var(ddof=1)), over
+    )
+
+
+def weighted_mean(weights: np.ndarray, values: Any, among: Any = None) -> np.ndarray:
+    """For each resample and run, the mean of that run's row `values`, over the rows marked in `among`."""
+    values = np.stack(list(values)).astype(float)
+    among = np.ones_like(values) if among is None else np.stack(list(among)).astype(float)
+    return (weights @ (values * among).T) / (weights @ among.T)
+
+
+def paired_points(first: Any, second: Any, over: str, among: Any = None) -> Estimate:
+    """`first` minus `second` in percentage points, from each run's booleans on the same rows."""
+    differences = np.stack(list(first)).astype(float) - np.stack(list(second))
+    return over_runs_and_rows(
+        lambda w: 100 * weighted_mean(w, differences, among), differences.shape[1], over
+    )
+
+
+def proportion(successes: Any, over: str) -> Estimate:
+    """The percentage of independent trials that succeeded, with Wilson's interval."""
+    count, trials = int(np.sum(successes)), len(successes)
+    low, high = stats.binomtest(count, trials).proportion_ci(method="wilson")
+    return Estimate(100 * count / trials, 100 * low, 100 * high, over)
+
+
+def _combine(values: np.ndarray, row_variance: float, over: str) -> Estimate:
+    mean, runs = float(values.mean()), len(values)
+    if runs < 2:
+        return Estimate(mean, -np.inf, np.inf, over)
+    run_variance = float(values.var(ddof=1)) / runs
+    total = run_variance + row_variance
+    # Satterthwaite's degrees of freedom, with the bootstrap's variance taken as known.
+    freedom = (runs - 1) * (total / run_variance) ** 2 if run_variance > 1e-6 * total else np.inf
+    margin = float(stats.t.ppf(0.975, freedom)) * total**0.5
+    return Estimate(mean, mean - margin, mean + margin, over)

@@ -1,0 +1,134 @@
+"""`Lab`: the one object through which a notebook gets data and records, and puts out its results."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import pandas as pd
+from IPython.display import Markdown, display
+from matplotlib.figure import Figure
+
+from privtune.data import data_root, reader
+from privtune.errors import InputError, VerificationFailed
+from privtune.lab.claims import COLUMNS, Rule, claims_markdown, write_claims
+from privtune.lab.experiments import Experiments
+from privtune.lab.figures import save_figure, use_style
+from privtune.lab.handles import DataHandle, Weights
+from privtune.lab.intervals import Estimate
+from privtune.lab.options import Options
+from privtune.lab.records import decode
+from privtune.lab.tables import formatted, markdown, save_table
+from privtune.lab.units import UnitFunction, make_units
+
+
+class Lab:
+    """Serves the notebook called `name`. `options` are the fields of `Options`."""
+
+    def __init__(self, name: str, **options: Any) -> None:
+        self.name, self.options = name, Options(**options)
+        self.profile = self.options.profile
+        self._experiments = Experiments(self.options)
+        # Verification reports on a results folder and leaves its figures, tables and claims alone.
+        self._out = None if self.options.verify else self._experiments.store.writable
+        self._claims: dict[tuple[str, str], list[str]] = {}
+        self._stand_in = False
+        use_style()
+
+    def sizes(self, **profiles: dict[str, Any]) -> SimpleNamespace:
+        """The settings that were given under the name of this profile."""
+        return SimpleNamespace(**profiles[self.profile])
+
+    def seeds(self, count: int) -> list[int]:
+        """`count` seeds, none of which another value of --seed would give."""
+        return [1000 * self.options.seed + index for index in range(count)]
+
+    def dataset(self, name: str, **options: Any) -> DataHandle:
+        """A handle to pass to units. It is the stand-in only in the quick profile, with no data folder given."""
+        reader(name)
+        stand_in = self.profile == "quick" and self.options.data is None
+        handle = DataHandle(
+            name, None if stand_in else data_root(self.options.data), tuple(sorted(options.items()))
+        )
+        self._stand_in |= stand_in
+        if stand_in:
+            print(f"{name}: stand-in data, which exercises the code and says nothing about the paper.")
+        elif handle.is_present():
+            print(f"{name}: real data, fingerprint {handle.load().fingerprint}.")
+        else:
+            print(f"{name}: not in the data folder. Stored records need no data; computing a new one does.")
+        return handle
+
+    def run(
+        self,
+        function: UnitFunction,
+        calls: list[dict[str, Any]] | None = None,
+        /,
+        *,
+        publish: bool = False,
+        **fixed: Any,
+    ) -> pd.DataFrame:
+        """A row of arguments and results for each of `calls`, from stored records where there are some.
+
+        `fixed` arguments go to every call. With `publish`, returned weights are kept beside the records
+        instead of in the cache.
+        """
+        if calls is not None and not calls:
+            raise InputError(
+                f"There are no calls of {function.__name__} to run. Check for an empty list of settings."
+            )
+        units = make_units(function, [fixed | call for call in calls or [{}]], self.name)
+        records = self._experiments.records(units, publish=publish)
+        table = pd.DataFrame([u.arguments | decode(r.result) for u, r in zip(units, records, strict=True)])
+        return table.assign(weights=table.weights.map(Weights)) if "weights" in records[0].result else table
+
+    def weights(self, weights: Weights) -> Weights:
+        """The handle with its file, for use in a cell rather than in a unit."""
+        return self._experiments.with_files([weights])[0]
+
+    def figure(self, name: str, figure: Figure, note: str = "") -> None:
+        """Save `figure` as the result `name`, with `note` and any caveat about the data under it."""
+        if footer := ". ".join(text for text in (note, self._caveat) if text):
+            figure.text(0.0, -0.01, footer, va="top", size="small", color="0.35")
+        if self._out:
+            save_figure(figure, self._out, name)
+
+    def table(self, table: pd.DataFrame, name: str | None = None, decimals: int = 2) -> None:
+        """Show `table`, and save it as the result `name` if one is given."""
+        table = formatted(table, decimals)
+        if self._caveat:
+            table = table.assign(note=self._caveat)
+        if name and self._out:
+            save_table(table, self._out, name)
+        display(Markdown(markdown(table)))
+
+    def say(self, text: str) -> None:
+        """Show prose whose numbers come from code."""
+        display(Markdown(text))
+
+    def claim(self, result: str, text: str, estimate: Estimate | None, rule: Rule, paper: str = "") -> None:
+        """Judge a claim about `result`. Without an estimate, or in the quick profile, it is `not run`."""
+        judged = estimate is not None and self.profile != "quick"
+        how = f"Rule: {rule}" + (f"; interval over {estimate.over}" if estimate else "")
+        numbers = (
+            [f"{x + 0.0:.3g}" for x in (estimate.value, estimate.low, estimate.high)]
+            if estimate
+            else [""] * 3
+        )
+        claim = f"{text}. {how}." + (f" ({self._caveat})" if self._caveat else "")
+        verdict = rule.verdict(estimate) if estimate and judged else "not run"
+        self._claims[result, text] = [result, self.name, claim, paper, *numbers, verdict]
+
+    def finish(self) -> None:
+        """Show and save the claims, stop the workers, and raise if verification found a problem."""
+        self._experiments.workers.close()
+        claims = pd.DataFrame(list(self._claims.values()), columns=COLUMNS)
+        if self._out:
+            write_claims(self._out, self.profile, self.name, claims)
+        display(Markdown(claims_markdown(claims)))
+        if problems := self._experiments.problems:
+            raise VerificationFailed(
+                "\n".join([*problems, "Run again with --fresh to replace these records."])
+            )
+
+    @property
+    def _caveat(self) -> str:
+        return "stand-in data" if self._stand_in else "quick profile" if self.profile == "quick" else ""

@@ -1,0 +1,45 @@
+"""ResNet-26 for 32-pixel images."""
+
+from collections import OrderedDict
+
+from torch import Tensor, nn
+from torchvision.models.resnet import BasicBlock
+
+
+class Standardise(nn.Module):
+    """Bytes to roughly zero mean and unit deviation, so that images can stay uint8 until they are used."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (images.float() - 120.0) / 64.0
+
+
+def resnet26(width: int = 64, classes: int = 10) -> nn.Sequential:
+    """Three stages of four basic blocks, `width`, twice and four times as wide, on pixels from 0 to 255.
+
+    At the paper's width of 64 it has 8,064 normalisation parameters.
+    """
+    stem = nn.Sequential(
+        nn.Conv2d(3, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
+    )
+    return nn.Sequential(
+        OrderedDict(
+            pixels=Standardise(),
+            stem=stem,
+            stage1=_stage(width, width),
+            stage2=_stage(width, 2 * width),
+            stage3=_stage(2 * width, 4 * width),
+            pool=nn.AdaptiveAvgPool2d(1),
+            flatten=nn.Flatten(),
+            head=nn.Linear(4 * width, classes),
+        )
+    )
+
+
+def _stage(inputs: int, outputs: int) -> nn.Sequential:
+    first = BasicBlock(inputs, outputs) if inputs == outputs else _halving_block(inputs, outputs)
+    return nn.Sequential(first, *(BasicBlock(outputs, outputs) for _ in range(3)))
+
+
+def _halving_block(inputs: int, outputs: int) -> BasicBlock:
+    shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride=2, bias=False), nn.BatchNorm2d(outputs))
+    return BasicBlock(inputs, outputs, stride=2, downsample=shortcut)

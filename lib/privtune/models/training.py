@@ -1,0 +1,80 @@
+"""Ordinary gradient training, for source models and for the baselines that see the data."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from tqdm import trange
+
+from privtune.rows import Rows, batches
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch for the block, and leave the caller's random state as it was."""
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(seed)
+        yield
+
+
+def classification_loss(outputs: Tensor, labels: Tensor) -> Tensor:
+    """Cross-entropy, from one logit a row or one a class."""
+    if outputs.ndim == 1 or outputs.shape[1] == 1:
+        return functional.binary_cross_entropy_with_logits(outputs.flatten(), labels.flatten().to(outputs))
+    return functional.cross_entropy(outputs, labels.flatten().long())
+
+
+def fit(
+    model: nn.Module,
+    x: Any,
+    y: Any,
+    optimizer: torch.optim.Optimizer,
+    *,
+    epochs: int,
+    batch_size: int,
+    seed: int = 0,
+    loss: Callable[[Tensor, Tensor], Tensor] = classification_loss,
+    anneal: bool = False,
+    augment: Callable[[Tensor], Tensor] | None = None,
+) -> None:
+    """Train `model` in place, in whichever mode (train or eval) it is in.
+
+    With `anneal` the rate climbs to the optimiser's over the first fifth of the steps, then falls to zero.
+    """
+    device = next(model.parameters()).device
+    rows = Rows(x, y).to(device)
+    parts = batches(len(rows), batch_size)
+    steps = max(epochs * len(parts), 1)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min(1, 5 * (step + 1) / steps, 1.25 * (1 - step / steps)) if anneal else 1
+    )
+    with seeded(seed), torch.enable_grad():
+        for _ in trange(epochs, desc="training", unit="epoch", delay=20, mininterval=5, leave=False):
+            order = torch.randperm(len(rows)).to(device)
+            for part in parts:
+                inputs = rows.inputs(order[part]).to(device)
+                optimizer.zero_grad()
+                loss(model(augment(inputs) if augment else inputs), rows.y[order[part]]).backward()
+                optimizer.step()
+                schedule.step()
+
+
+def flip_and_shift(images: Tensor, shift: int = 2) -> Tensor:
+    """Mirror half of a batch of images and move each by up to `shift` pixels, repeating the border."""
+    count, _, height, width = images.shape
+    offsets = torch.randint(-shift, shift + 1, (2, count, 1), device=images.device)
+    down = (torch.arange(height, device=images.device) + offsets[0]).clamp(0, height - 1)
+    across = (torch.arange(width, device=images.device) + offsets[1]).clamp(0, width - 1)
+    across = torch.where(torch.rand(count, 1, device=images.device) < 0.5, across.flip(1), across)
+    each = torch.arange(count, device=images.device)[:, None, None]
+    return images.permute(0, 2, 3, 1)[each, down[:, :, None], across[:, None, :]].permute(0, 3, 1, 2)
+
+
+@torch.no_grad()
+def predict(model: nn.Module, x: Any, batch_size: int = 200) -> Tensor:
+    """The outputs of `model`, in whichever mode it is in, for every row of `x`."""
+    rows, device = Rows(x, labelled=False), next(model.parameters()).device
+    return torch.cat([model(rows.inputs(part).to(device)) for part in batches(len(rows), batch_size)]).cpu()
