@@ -1,0 +1,26 @@
+"""Tune neural networks without giving private data away."""
+
+from privtune.errors import BudgetExhausted, InputError, PrivtuneError
+from privtune.feedback import baselines
+from privtune.feedback.holder import DataHolder
+from privtune.feedback.keys import KeyParameters
+from privtune.feedback.lcps import LCPS
+from privtune.feedback.pps import PPS
+from privtune.feedback.random_search import RandomSearch
+from privtune.feedback.search import Search
+from privtune.feedback.tuning import Run, tune
+
+__all__ = [
+    "LCPS",
+    "PPS",
+    "BudgetExhausted",
+    "DataHolder",
+    "InputError",
+    "KeyParameters",
+    "PrivtuneError",
+    "RandomSearch",
+    "Run",
+    "Search",
+    "baselines",
+    "tune",
+]

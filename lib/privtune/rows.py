@@ -12,9 +12,15 @@ from privtune.errors import InputError
 
 
 class Rows:
-    """Inputs with their labels. A Dataset's inputs are read when asked for, never all held at once."""
+    """Inputs with their labels. A Dataset's inputs are read when asked for, never all held at once.
 
-    def __init__(self, x: Any, y: Any = None, *, labelled: bool = True) -> None:
+    Floating-point inputs are given out as `dtype`, because NumPy's float64 would not pass a float32 model.
+    """
+
+    def __init__(
+        self, x: Any, y: Any = None, *, labelled: bool = True, dtype: torch.dtype | None = None
+    ) -> None:
+        self._dtype = dtype
         if isinstance(x, IterableDataset):
             raise InputError("An IterableDataset cannot be read by row. Pass tensors or a map-style Dataset.")
         self._x: Any = x if isinstance(x, Dataset) else as_tensor(x, "inputs")
@@ -40,16 +46,17 @@ class Rows:
 
     def inputs(self, index: slice | Tensor) -> Tensor:
         if isinstance(self._x, Tensor):
-            return self._x[index]
-        numbers: Sequence[int] = range(len(self))[index] if isinstance(index, slice) else index.tolist()
-        items = (self._x[i] for i in numbers)
-        return torch.stack(
-            [torch.as_tensor(item[0] if isinstance(item, tuple | list) else item) for item in items]
-        )
+            batch = self._x[index]
+        else:
+            numbers: Sequence[int] = range(len(self))[index] if isinstance(index, slice) else index.tolist()
+            items = (self._x[i] for i in numbers)
+            batch = torch.stack([torch.as_tensor(i[0] if isinstance(i, tuple | list) else i) for i in items])
+        return batch.to(self._dtype) if self._dtype and batch.is_floating_point() else batch
 
     def to(self, device: torch.device) -> "Rows":
         """The same rows, with whatever is held in memory moved to `device`."""
-        return Rows(self._x.to(device) if isinstance(self._x, Tensor) else self._x, self.y.to(device))
+        x = self._x.to(device) if isinstance(self._x, Tensor) else self._x
+        return Rows(x, self.y.to(device), dtype=self._dtype)
 
 
 def as_tensor(values: Any, what: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -28,38 +29,39 @@ def over_runs(values: Any, over: str) -> Estimate:
     return _combine(np.asarray(values, float), 0.0, over)
 
 
-def over_runs_and_rows(statistic: Callable[[np.ndarray], np.ndarray], rows: int, over: str) -> Estimate:
+def over_runs_and_rows(
+    statistic: Callable[[np.ndarray], np.ndarray], rows: int, over: str, groups: Any = None
+) -> Estimate:
     """The mean of a statistic over runs that were all measured on the same pool of rows.
 
     `statistic` maps row weights [resamples, rows] to values [resamples, runs]. The rows' share of the variance
-    comes from a bootstrap, and is added to the variance between runs.
+    comes from a bootstrap, and is added to the variance between runs. Runs with the same value in `groups`,
+    such as those that start from one network, are averaged and count as one.
     """
-    weights = np.random.default_rng(0).multinomial(rows, np.full(rows, 1 / rows), RESAMPLES).astype(float)
-    return _combine(
-        statistic(np.ones((1, rows)))[0], float(statistic(weights).mean(axis=1).var(ddof=1)), over
-    )
+    values = statistic(np.ones((1, rows)))[0]
+    if groups is not None:
+        values = np.array([values[np.asarray(groups) == group].mean() for group in np.unique(groups)])
+    return _combine(values, float(statistic(_resampled(rows)).mean(axis=1).var(ddof=1)), over)
 
 
-def weighted_mean(weights: np.ndarray, values: Any, among: Any = None) -> np.ndarray:
-    """For each resample and run, the mean of that run's row `values`, over the rows marked in `among`."""
-    values = np.stack(list(values)).astype(float)
-    among = np.ones_like(values) if among is None else np.stack(list(among)).astype(float)
-    return (weights @ (values * among).T) / (weights @ among.T)
+def percent(weights: np.ndarray, flags: Any, among: Any = None) -> np.ndarray:
+    """For each resample and run, the percentage of that run's `flags` that are set, `among` its marked rows."""
+    flags = np.stack(list(flags)).astype(float)
+    among = np.ones_like(flags) if among is None else np.stack(list(among)).astype(float)
+    return 100 * (weights @ (flags * among).T) / (weights @ among.T)
 
 
-def paired_points(first: Any, second: Any, over: str, among: Any = None) -> Estimate:
-    """`first` minus `second` in percentage points, from each run's booleans on the same rows."""
+def paired_points(first: Any, second: Any, over: str, among: Any = None, groups: Any = None) -> Estimate:
+    """`first` minus `second` in percentage points, from each run's flags on the same rows."""
     differences = np.stack(list(first)).astype(float) - np.stack(list(second))
-    return over_runs_and_rows(
-        lambda w: 100 * weighted_mean(w, differences, among), differences.shape[1], over
-    )
+    return over_runs_and_rows(lambda w: percent(w, differences, among), differences.shape[1], over, groups)
 
 
-def proportion(successes: Any, over: str) -> Estimate:
-    """The percentage of independent trials that succeeded, with Wilson's interval."""
-    count, trials = int(np.sum(successes)), len(successes)
-    low, high = stats.binomtest(count, trials).proportion_ci(method="wilson")
-    return Estimate(100 * count / trials, 100 * low, 100 * high, over)
+@lru_cache(maxsize=1)
+def _resampled(rows: int) -> np.ndarray:
+    """How often each row is drawn in each resample. NumPy keeps this generator's stream the same in every release."""
+    draws = np.random.RandomState(0).randint(rows, size=(RESAMPLES, rows))
+    return np.stack([np.bincount(each, minlength=rows) for each in draws]).astype(float)
 
 
 def _combine(values: np.ndarray, row_variance: float, over: str) -> Estimate:

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 
 from torch import Tensor, nn
-from torchvision.models.resnet import BasicBlock
 
 
 class Standardise(nn.Module):
@@ -36,10 +35,13 @@ def resnet26(width: int = 64, classes: int = 10) -> nn.Sequential:
 
 
 def _stage(inputs: int, outputs: int) -> nn.Sequential:
-    first = BasicBlock(inputs, outputs) if inputs == outputs else _halving_block(inputs, outputs)
+    from torchvision.models.resnet import (
+        BasicBlock,
+    )  # slow to import, and `import privtune` has no use for it
+
+    stride, shortcut = 1, None
+    if inputs != outputs:
+        stride = 2
+        shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+    first = BasicBlock(inputs, outputs, stride, shortcut)
     return nn.Sequential(first, *(BasicBlock(outputs, outputs) for _ in range(3)))
-
-
-def _halving_block(inputs: int, outputs: int) -> BasicBlock:
-    shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride=2, bias=False), nn.BatchNorm2d(outputs))
-    return BasicBlock(inputs, outputs, stride=2, downsample=shortcut)

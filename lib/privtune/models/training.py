@@ -44,8 +44,8 @@ def fit(
 
     With `anneal` the rate climbs to the optimiser's over the first fifth of the steps, then falls to zero.
     """
-    device = next(model.parameters()).device
-    rows = Rows(x, y).to(device)
+    first = next(model.parameters())
+    rows, device = Rows(x, y, dtype=first.dtype).to(first.device), first.device
     parts = batches(len(rows), batch_size)
     steps = max(epochs * len(parts), 1)
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -76,5 +76,6 @@ def flip_and_shift(images: Tensor, shift: int = 2) -> Tensor:
 @torch.no_grad()
 def predict(model: nn.Module, x: Any, batch_size: int = 200) -> Tensor:
     """The outputs of `model`, in whichever mode it is in, for every row of `x`."""
-    rows, device = Rows(x, labelled=False), next(model.parameters()).device
+    first = next(model.parameters())
+    rows, device = Rows(x, labelled=False, dtype=first.dtype), first.device
     return torch.cat([model(rows.inputs(part).to(device)) for part in batches(len(rows), batch_size)]).cpu()

@@ -1,0 +1,99 @@
+"""The `privtune` command."""
+
+import json
+import sys
+import uuid
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from privtune import data as datasets
+from privtune.errors import InputError, PrivtuneError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help=__doc__)
+
+DataFolder = Annotated[
+    Path | None,
+    typer.Option(
+        "--data", help="A subfolder for each data set. Default: PRIVTUNE_DATA, else your cache folder."
+    ),
+]
+
+
+@app.command()
+def run(
+    profile: Annotated[str, typer.Option(help="quick, laptop or paper.")] = "quick",
+    data: DataFolder = None,
+    only: Annotated[str | None, typer.Option(help="Notebooks by number or name, such as 02,03.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The results folder. Default: results/PROFILE.")] = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Compute every unit again, and replace its record.")
+    ] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check the records by recomputing a sample.")
+    ] = False,
+    adopt: Annotated[
+        bool, typer.Option("--adopt", help="With --verify: keep a refactored function's records.")
+    ] = False,
+    seed: Annotated[int, typer.Option(help="Another set of seeds; with --verify, that set's records.")] = 0,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    workers: Annotated[int, typer.Option(help="Processes that compute units, with one thread each.")] = 1,
+    update_notebooks: Annotated[
+        bool, typer.Option("--update-notebooks", help="Store a rerun from the records in notebooks/.")
+    ] = False,
+) -> None:
+    """Run the notebooks, reusing the records of finished units."""
+    from privtune.lab import runner
+    from privtune.lab.options import Options, checkout, results_folder
+
+    folder = out.expanduser().resolve() if out else results_folder(profile)
+    root = str(datasets.data_root(data)) if data else None
+    options = Options(
+        profile, root, seed, device, workers, str(folder), fresh, verify, adopt, uuid.uuid4().hex[:8]
+    )
+    if update_notebooks and (
+        not checkout() or folder != results_folder("laptop") or profile != "laptop" or seed
+    ):
+        raise InputError("--update-notebooks needs a clone and --profile laptop, without --out or --seed.")
+    outcomes = []
+    for path in runner.select(only):
+        print(f"== {path.stem} ({profile})", flush=True)
+        outcomes.append(
+            runner.run_notebook(path, options, update=update_notebooks, data_optional=verify and not only)
+        )
+    print(f"\nSummary (results in {folder})")
+    for each in outcomes:
+        print(f"  {each.status:<8}{each.notebook:<26}{each.seconds:6.0f} s")
+        for line in each.message.splitlines():
+            print(f"          {line}")
+    if any(each.status == "FAILED" for each in outcomes):
+        raise typer.Exit(1)
+
+
+@app.command("data")
+def describe_data(
+    name: Annotated[str, typer.Argument(help=", ".join(datasets.NAMES))],
+    data: DataFolder = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Find or download a data set, and print its rows, class counts and fingerprint."""
+    summary = {"name": name, **datasets.load(name, data).summary()}
+    if as_json:
+        print(json.dumps(summary))
+        return
+    for key, value in summary.items():
+        print(
+            f"{key}: {', '.join(f'{k} {v}' for k, v in value.items()) if isinstance(value, dict) else value}"
+        )
+
+
+def main() -> None:
+    try:
+        app()
+    except PrivtuneError as error:
+        sys.exit(f"Error: {error}")
+    except OSError as error:
+        sys.exit(
+            f"Error: cannot use {error.filename or 'a file'}: {error.strerror}. Check the path and its permissions."
+        )

@@ -1,0 +1,1 @@
+"""Fine-tuning from scores alone: a provider searches, and a data holder answers."""

@@ -1,0 +1,109 @@
+"""The data holder: it keeps the data, and answers candidates with rounded scores until its budget is spent."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from privtune.checks import whole
+from privtune.devices import resolve_device
+from privtune.errors import BudgetExhausted, InputError
+from privtune.feedback.batch_statistics import write_statistics
+from privtune.feedback.evaluation import Evaluator
+from privtune.feedback.keys import KeyParameters
+from privtune.feedback.metrics import build_metric
+from privtune.rows import Rows
+
+
+class DataHolder:
+    """Scores candidate key parameters on `x` and `y`, or on a Dataset of (input, label) pairs.
+
+    metric: "accuracy", "top5" (any k), "demographic_parity" (with `groups`), a function of outputs and
+        labels, or a list of these. Higher is better.
+    budget: how many candidates it will score in all; None for no limit.
+    digits: the significant figures of a score; None for exact scores.
+    batch_stats: normalise by the statistics of each batch of this many rows, not by the running ones.
+    device: where to compute; by default, where the model is.
+    memory: about the most bytes to spend on activations and outputs.
+    """
+
+    def __init__(
+        self,
+        keys: KeyParameters,
+        x: Any,
+        y: Any = None,
+        *,
+        metric: Any = "accuracy",
+        budget: int | None = None,
+        digits: int | None = 3,
+        groups: Any = None,
+        batch_stats: int | None = None,
+        device: str | torch.device | None = None,
+        memory: int = 2**31,
+    ) -> None:
+        self.keys, self.spent = keys, 0
+        self.budget = None if budget is None else whole("budget", budget, 0)
+        self.digits = None if digits is None else whole("digits", digits)
+        self.batch_stats = None if batch_stats is None else whole("batch_stats", batch_stats, 2)
+        first = keys.parameters()[0]
+        self.device, self._dtype = first.device if device is None else resolve_device(device), first.dtype
+        self._rows = Rows(x, y, dtype=self._dtype)
+        labels = self._rows.y.to(self.device)
+        groups = None if groups is None else self._rows.column(groups, "group values").to(self.device)
+        self._several = isinstance(metric, list | tuple)
+        self._metrics = [
+            build_metric(each, labels, groups) for each in (metric if self._several else [metric])
+        ]
+        if not self._metrics:
+            raise InputError("The list of metrics is empty. Name at least one, such as 'accuracy'.")
+        self._evaluator = Evaluator(keys, self._rows, self.device, self.batch_stats, whole("memory", memory))
+
+    @property
+    def remaining(self) -> int | None:
+        return None if self.budget is None else self.budget - self.spent
+
+    def __call__(self, candidates: Any) -> Tensor:
+        """Scores [n], or [n, metrics] for a list of metrics, of `candidates` [n, d]. A refused call costs nothing."""
+        candidates = self._checked(candidates)
+        if self.remaining is not None and len(candidates) > self.remaining:
+            raise BudgetExhausted(
+                f"{len(candidates)} queries were asked, but {self.remaining} of the budget of {self.budget} "
+                "remain. Ask fewer, or agree a larger budget."
+            )
+        scores: list[tuple[float, ...]] = []
+        for outputs in self._evaluator.outputs(candidates):
+            # argmax would turn a NaN into an ordinary answer. The sum is the quick way to rule one out.
+            if math.isnan(outputs.sum()) and outputs.isnan().any():
+                raise InputError(
+                    "The model's outputs hold NaN. Check the inputs for missing values, or lower sigma."
+                )
+            scores += zip(*(metric(outputs).tolist() for metric in self._metrics), strict=True)
+        flat = [score for row in scores for score in row]
+        if not all(map(math.isfinite, flat)):
+            raise InputError(
+                "The metric gave a NaN or infinite score. Make it return a finite number for any outputs."
+            )
+        if self.digits is not None:
+            flat = [float(f"{score:.{self.digits}g}") for score in flat]
+        self.spent += len(candidates)
+        answer = torch.tensor(flat, dtype=torch.float64)
+        return answer.view(len(candidates), -1) if self._several else answer
+
+    def finalize(self, theta: Any) -> nn.Module:
+        """The model to deploy. Under `batch_stats` it carries this data's statistics, so it stays with the holder."""
+        model = self.keys.apply(theta)
+        if self.batch_stats is not None:
+            write_statistics(model, self._rows, self.batch_stats, self.device)
+        return model
+
+    def _checked(self, candidates: Any) -> Tensor:
+        candidates = torch.as_tensor(candidates).detach().to("cpu", self._dtype)
+        if candidates.ndim != 2 or candidates.shape[1] != self.keys.size or len(candidates) == 0:
+            raise InputError(
+                f"Candidates must have shape [n, {self.keys.size}] with n at least 1, not {list(candidates.shape)}. "
+                "For a single one, pass theta[None]."
+            )
+        if not math.isfinite(candidates.sum()) and not candidates.isfinite().all():
+            raise InputError("A candidate holds NaN or infinity. Lower the search's sigma or step.")
+        return candidates
