@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# ./run_all.sh [options]   run the notebooks; --help lists the options
+# ./run_all.sh test        ruff, mypy, pytest and nbval
+# Uses the active environment if it has this clone installed, and otherwise sets up .venv.
+set -euo pipefail
+root="$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)"
+
+# Whether this Python has this clone and everything that it requires.
+serves() {
+    "$1" - "$root" 2>/dev/null <<'PYTHON'
+import sys, tomllib
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from packaging.requirements import Requirement
+
+root = Path(sys.argv[1])
+project = tomllib.loads((root / "pyproject.toml").read_text())["project"]
+needed = map(Requirement, project["dependencies"] + project["optional-dependencies"]["test"])
+installed = version("privtune") and all(r.specifier.contains(version(r.name), True) for r in needed)
+sys.exit(not (installed and Path(find_spec("privtune").origin).samefile(root / "lib/privtune/__init__.py")))
+PYTHON
+}
+
+python="${PYTHON:-python3}"
+if ! serves "$python"; then
+    if ! serves "$root/.venv/bin/python"; then
+        if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "Error: privtune needs Python 3.11 or newer. Install it, or name it: PYTHON=python3.11 $0" >&2
+            exit 1
+        fi
+        echo "Setting up .venv. PyTorch is a large download, so this takes a few minutes, once." >&2
+        "$root/.venv/bin/python" -m pip --version >/dev/null 2>&1 || "$python" -m venv "$root/.venv"
+        (cd "$root" && .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[test]')
+    fi
+    python="$root/.venv/bin/python"
+fi
+python="$("$python" -c 'import sys; print(sys.executable)')"
+
+if [ "${1:-}" != test ]; then
+    exec "$python" -m privtune run "$@"
+fi
+if [ $# -gt 1 ]; then
+    echo "Error: 'test' takes no options. To choose tests, run: $python -m pytest -k WORD" >&2
+    exit 2
+fi
+
+cd "$root"
+"$python" -m ruff check .
+"$python" -m ruff format --check .
+"$python" -m mypy
+"$python" -m pytest
+
+# The stored outputs come from the published records alone, so hide all data and local records.
+scratch="$(mktemp -d)"
+trap 'rm -rf "$scratch"' EXIT
+unset MPLBACKEND
+PRIVTUNE_DATA="$scratch" PRIVTUNE_LOCAL="$scratch" PRIVTUNE_OFFLINE=1 JUPYTER_PREFER_ENV_PATH=1 \
+    "$python" -m pytest --nbval --nbval-current-env notebooks
