@@ -55,5 +55,5 @@ cd "$root"
 scratch="$(mktemp -d)"
 trap 'rm -rf "$scratch"' EXIT
 unset MPLBACKEND
-PRIVTUNE_DATA="$scratch" PRIVTUNE_LOCAL="$scratch" PRIVTUNE_OFFLINE=1 JUPYTER_PREFER_ENV_PATH=1 \
+PRIVTUNE_DATA="$scratch" PRIVTUNE_LOCAL="$scratch" PRIVTUNE_OFFLINE=1 TQDM_DISABLE=1 JUPYTER_PREFER_ENV_PATH=1 \
     "$python" -m pytest --nbval --nbval-current-env notebooks

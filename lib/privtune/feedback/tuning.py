@@ -38,7 +38,7 @@ def tune(
         raise InputError("Nothing would stop this search. Give the holder a budget, or pass queries=.")
     budget, spent = min(limits), 0
     waiting, snapshots, history = sorted(set(checkpoints)), {}, []
-    with tqdm(desc="tuning", total=budget, unit="query", delay=5, mininterval=2, leave=False) as bar:
+    with tqdm(desc="tuning", total=budget, unit="query", delay=20, mininterval=2, leave=False) as bar:
         while len(candidates := search.ask(budget - spent)):
             while waiting and waiting[0] < spent + len(candidates):
                 snapshots[waiting.pop(0)] = search.theta.clone()

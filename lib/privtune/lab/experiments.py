@@ -1,5 +1,6 @@
 """Turn units into records: reuse those that are stored, compute the rest, or verify them."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -94,6 +95,7 @@ class Experiments:
                     self.store.save(todo[index], record, replace=self.options.fresh)
                     records[todo[index].key] = record
                     bar.update()
+            sys.stderr.flush()  # a kernel would otherwise send the bar's last newline after the report
         print(f"{name}: read {stored} stored record(s), computed {len(todo) or 'nothing'}.")
         return [records[unit.key] for unit in units]
 

@@ -57,6 +57,14 @@ def paired_points(first: Any, second: Any, over: str, among: Any = None, groups:
     return over_runs_and_rows(lambda w: percent(w, differences, among), differences.shape[1], over, groups)
 
 
+def worst_of(differences: np.ndarray, over: str) -> Estimate:
+    """The highest of several runs' mean row `differences` [runs, rows], with Bonferroni's bounds on it."""
+    runs, rows = differences.shape
+    means = differences.mean(axis=1)
+    margins = stats.norm.ppf(1 - 0.025 / runs) * differences.std(axis=1, ddof=1) / rows**0.5
+    return Estimate(float(means.max()), float((means - margins).max()), float((means + margins).max()), over)
+
+
 @lru_cache(maxsize=1)
 def _resampled(rows: int) -> np.ndarray:
     """How often each row is drawn in each resample. NumPy keeps this generator's stream the same in every release."""

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
+import torch
 from IPython.display import Markdown, display
 from matplotlib.figure import Figure
 
@@ -32,6 +33,8 @@ class Lab:
         self._claims: dict[tuple[str, str], list[str]] = {}
         self._stand_in = False
         use_style()
+        # Live examples are too small to gain from threads, which slow them many times over on a busy machine.
+        torch.set_num_threads(1)
 
     def sizes(self, **profiles: dict[str, Any]) -> SimpleNamespace:
         """The settings that were given under the name of this profile."""

@@ -71,7 +71,9 @@ def run_notebook(
 def store_outputs(path: Path) -> None:
     """Give the notebook the outputs of a rerun from the published records, which is what nbval repeats."""
     with tempfile.TemporaryDirectory() as scratch:
-        with _environment(PRIVTUNE_DATA=scratch, PRIVTUNE_LOCAL=scratch, PRIVTUNE_OFFLINE="1"):
+        with _environment(
+            PRIVTUNE_DATA=scratch, PRIVTUNE_LOCAL=scratch, PRIVTUNE_OFFLINE="1", TQDM_DISABLE="1"
+        ):
             notebook = _execute(path, None, cwd=path.parent)
         if any(Path(scratch).glob("*/records/*/*.json")):
             raise InputError(
