@@ -90,7 +90,8 @@ class Workers:
         from dask.distributed import as_completed
 
         # Units are handed out one at a time, so that a long one never has others queued behind it.
-        client, waiting, running, positions = self._connect(), list(enumerate(units)), as_completed(), {}
+        client, waiting, positions = self._connect(), list(enumerate(units)), {}
+        running = as_completed(loop=client.loop)
         while waiting or positions:
             while waiting and len(positions) < self.count:
                 index, unit = waiting.pop(0)
