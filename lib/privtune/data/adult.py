@@ -110,7 +110,7 @@ def domains(data: Data) -> tuple[Domain, Domain]:
 
 def _people(path: Path, member: str | None) -> Iterator[list[str | int]]:
     where, positions, count = f"{path}{f' ({member})' if member else ''}", list(range(len(COLUMNS))), 0
-    for line, cells in read_rows(read_lines(path, member), _starts_table):
+    for line, cells in read_rows(read_lines(path, member), _starts_table, where):
         if header := _header(cells):
             positions = header
             continue
@@ -134,9 +134,8 @@ def _people(path: Path, member: str | None) -> Iterator[list[str | int]]:
 
 
 def _starts_table(cells: list[str]) -> bool:
-    return bool(_header(cells)) or (
-        len(cells) >= len(COLUMNS) and any(cell[:1].isdigit() for cell in cells[:3])
-    )
+    """A header, or a person. A damaged first row must count too, or it would be skipped as a title."""
+    return bool(_header(cells)) or (len(cells) >= 8 and sum(cell[:1].isdigit() for cell in cells) >= 3)
 
 
 def _header(cells: list[str]) -> list[int]:

@@ -148,7 +148,7 @@ def _json_lines(lines: Iterator[str], path: Path) -> Iterator[Review]:
 
 
 def _table(lines: Iterator[str], path: Path) -> Iterator[Review]:
-    rows = read_rows(lines, lambda cells: _fields(cells) is not None)
+    rows = read_rows(lines, lambda cells: _fields(cells) is not None, str(path))
     _, header = next(rows, (0, []))
     positions = [header.index(name) for name in _fields(header) or ()]
     for number, cells in rows:

@@ -8,7 +8,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import IO, cast
 
@@ -16,6 +16,7 @@ from privtune.errors import InputError
 
 _DELIMITERS = ",;\t|"
 _LINES_TO_SNIFF = 50
+_QUOTED = re.compile(r'"([^"]|"")*"')
 
 # A byte that is not UTF-8 comes, in practice, from Windows.
 codecs.register_error(
@@ -50,7 +51,9 @@ def column_name(text: str) -> str:
     return re.sub(r"[^a-z0-9]", "", text.lower())
 
 
-def read_rows(lines: Iterable[str], is_start: Callable[[list[str]], bool]) -> Iterator[tuple[int, list[str]]]:
+def read_rows(
+    lines: Iterable[str], is_start: Callable[[list[str]], bool], where: str
+) -> Iterator[tuple[int, list[str]]]:
     """The line number and stripped cells of each row that is not blank, from the first that `is_start` accepts.
 
     Titles and junk above that row are skipped. The delimiter is the one under which it is accepted.
@@ -59,43 +62,45 @@ def read_rows(lines: Iterable[str], is_start: Callable[[list[str]], bool]) -> It
     top = list(islice(lines, _LINES_TO_SNIFF))
     for skipped, line in enumerate(top):
         for delimiter in _DELIMITERS:
-            if is_start([cell.strip() for cell in _split(line, delimiter)]):
-                for number, cells in _rows(chain(top[skipped:], lines), delimiter):
-                    if any(cells := [cell.strip() for cell in cells]):
-                        yield skipped + number, cells
+            cells = next(csv.reader([line[: 2**16]], delimiter=delimiter, skipinitialspace=True), [])
+            if cells and is_start([cell.strip() for cell in cells]):
+                yield from _rows(chain(top[skipped:], lines), delimiter, skipped, where)
                 return
 
 
-def _split(line: str, delimiter: str) -> list[str]:
-    try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-    except csv.Error:
-        return []
-
-
-def _rows(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: Iterator[str], delimiter: str, skipped: int, where: str) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(2**30)
-    reader = csv.reader(
-        _close_stray_quotes(lines) if delimiter == "\t" else lines, delimiter=delimiter, skipinitialspace=True
-    )
-    for cells in reader:
-        yield reader.line_num, cells
+    lines = _quote_tabbed(lines) if delimiter == "\t" else (line.rstrip() + "\n" for line in lines)
+    reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), skipped + 1
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield number, cells
+            number = skipped + reader.line_num + 1
+    except csv.Error:
+        raise InputError(
+            f"{where}, line {number}: a quote is not closed at the end of its value. Close it, and double any "
+            "quote inside a quoted value."
+        ) from None
 
 
-def _close_stray_quotes(lines: Iterator[str]) -> Iterator[str]:
+def _quote_tabbed(lines: Iterator[str]) -> Iterator[str]:
     """Tab-separated exports seldom escape quotes, and an unclosed one would swallow the lines after it.
 
-    A line with all its cells is taken as one row. A spreadsheet's row with a line break has too few, and passes.
+    So a line with all its cells is one row, unless it opens a quote and the next line has too few cells to be
+    a row: that is a spreadsheet's cell with a line break.
     """
-    header = next(lines)
+    header, inside = next(lines), False
     yield header
-    for line in lines:
+    for line, following in pairwise(chain(lines, [header])):
         cells = line.rstrip("\n").split("\t")
-        if len(cells) == header.count("\t") + 1 > 2:
-            line = (
-                "\t".join(
-                    c if re.fullmatch(r'"([^"]|"")*"', c) else '"' + c.replace('"', '""') + '"' for c in cells
-                )
+        unbalanced = line.count('"') % 2 == 1
+        broken = unbalanced and min(line.count("\t"), following.count("\t")) < header.count("\t")
+        if inside or (broken and any(cell.startswith('"') for cell in cells)):
+            inside ^= unbalanced
+            yield line
+        else:
+            yield (
+                "\t".join(c if _QUOTED.fullmatch(c) else '"' + c.replace('"', '""') + '"' for c in cells)
                 + "\n"
             )
-        yield line

@@ -14,5 +14,5 @@ def gaussians(domain: str, rows: int, seed: int) -> tuple[Tensor, Tensor]:
     """Points and their labels, which alternate."""
     means, deviations = map(torch.tensor, DOMAINS[domain])
     labels = torch.arange(rows) % 2
-    generator = torch.Generator().manual_seed(2 * seed + (domain == "target"))
+    generator = torch.Generator().manual_seed(2 * int(seed) + (domain == "target"))
     return means[labels] + deviations * torch.randn(rows, 2, generator=generator), labels

@@ -33,6 +33,11 @@ def vocabulary(source: Part, size: int, kind: str) -> list[str]:
     return sorted(words[np.argsort(-merit, kind="stable")[:size]])
 
 
+def token_count(words: int) -> int:
+    """The rows that an embedding needs for a vocabulary of this size."""
+    return FIRST_WORD + words
+
+
 def encode(texts: list[str], words: list[str], length: int) -> Tensor:
     """The first `length` words of each text as token numbers [texts, length]."""
     numbers = {word: number for number, word in enumerate(words, FIRST_WORD)}

@@ -1,0 +1,89 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from privtune.lab import Lab, above, below, within
+from privtune.lab.figures import panels
+from privtune.lab.intervals import Estimate, over_runs, paired_points, worst_of
+
+
+@pytest.mark.parametrize(
+    ("rule", "low", "high", "verdict"),
+    [
+        (above(0), 0.1, 2, "holds"),
+        (above(0), -0.1, 2, "unclear"),
+        (above(0), 0, 0, "fails"),
+        (below(0), 0.1, 2, "fails"),
+        (within(1), -0.9, 0.9, "holds"),
+        (within(1), -2, 2, "unclear"),
+        (within(1), -3, -1.1, "fails"),
+        (above(0), np.nan, np.nan, "unclear"),
+    ],
+)
+def test_verdicts(rule, low, high, verdict):
+    assert rule.verdict(Estimate((low + high) / 2, low, high, "seeds")) == verdict
+
+
+def test_over_runs_is_students_interval():
+    estimate, expected = over_runs([1, 2, 6], "seeds"), stats.ttest_1samp([1, 2, 6], 0).confidence_interval()
+    assert (estimate.low, estimate.high) == pytest.approx(expected)
+    assert above(0).verdict(over_runs([5], "seeds")) == "unclear"
+
+
+def test_intervals_cover_the_truth_when_runs_share_their_rows():
+    rng, covered, naive = np.random.default_rng(0), 0, 0
+    for _ in range(150):
+        # Some rows are luckier than others in every run, and some runs on every row.
+        chance = 0.5 + rng.choice([-0.4, 0.4], 200) + rng.normal(0, 0.01, (8, 1))
+        first = rng.random((8, 200)) < chance
+        both, runs_only = (
+            paired_points(first, np.zeros_like(first), "both"),
+            over_runs(100 * first.mean(axis=1), "runs"),
+        )
+        covered, naive = covered + (both.low < 50 < both.high), naive + (runs_only.low < 50 < runs_only.high)
+    assert covered >= 138 and naive < 110
+
+
+def test_runs_of_one_group_count_as_one():
+    first = np.repeat([[True] * 50, [False] * 50], 10, axis=0)
+    apart, grouped = (
+        paired_points(first, first & False, "x", groups=g) for g in (None, np.repeat([0, 1], 10))
+    )
+    assert apart.low > 0 > grouped.low
+
+
+def test_the_worst_of_many_equal_runs_is_not_called_worse():
+    differences = np.random.default_rng(0).normal(size=(15, 500))
+    assert worst_of(differences, "rows").low < 0 < worst_of(differences, "rows").value
+    differences[3] += 0.5
+    assert worst_of(differences, "rows").low > 0
+
+
+def test_each_notebook_replaces_only_its_own_claims(tmp_path):
+    for notebook, value in (("02_b", 5), ("01_a", 5), ("02_b", -5)):
+        lab = Lab(notebook, out=str(tmp_path))
+        lab.claim(
+            f"id-{notebook}", "It rises", Estimate(value, value - 1, value + 1, "seeds"), above(0), "1.0"
+        )
+        lab.finish()
+    claims = pd.read_csv(tmp_path / "claims.csv", dtype=str)
+    assert list(claims.columns) == ["id", "notebook", "claim", "paper", "ours", "low", "high", "verdict"]
+    assert claims[["notebook", "paper", "verdict"]].to_numpy().tolist() == [
+        ["01_a", "1.0", "holds"],
+        ["02_b", "1.0", "fails"],
+    ]
+    assert "interval over seeds" in claims.claim[0]
+
+
+def test_stand_ins_are_labelled_and_give_no_verdict(tmp_path):
+    lab, (figure, _) = Lab("01_a", profile="quick", out=str(tmp_path)), panels()
+    lab.dataset("adult")
+    lab.figure("one", figure)
+    lab.table(pd.DataFrame({"a_b": ["50%"]}), "two")
+    lab.claim("one", "It rises", Estimate(5, 4, 6, "seeds"), above(0))
+    lab.finish()
+    assert [text.get_text() for text in figure.texts] == ["stand-in data"]
+    assert "stand-in data" in (tmp_path / "tables" / "two.csv").read_text()
+    assert r"50\% & stand-in data" in (tmp_path / "tables" / "two.tex").read_text()
+    assert pd.read_csv(tmp_path / "claims.csv").verdict.tolist() == ["not run"]

@@ -1,0 +1,258 @@
+"""Units and their records: reuse, resuming, other data, workers and verification."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from test_adult import PLAIN, read
+
+from privtune.errors import InputError, MissingData, VerificationFailed
+from privtune.lab import Lab, grid
+from privtune.lab.records import checksum, decode, read_record
+from privtune.lab.units import source_digest
+from privtune.models import mlp, predict, seeded
+
+SETTING = 3
+
+
+def noisy(seed, scale=1.0):
+    with seeded(seed):
+        values = scale * torch.randn(200, 200)
+    return {"value": (values @ values).mean(), "flags": values[0, :11] > 0, "curve": [1.0, float("nan")]}
+
+
+def mean_age(data, seed):
+    return {"age": data.load()["all"].x.age.mean() + seed}
+
+
+def train(seed):
+    with seeded(seed):
+        return {"weights": mlp(2, 3).state_dict()}
+
+
+def use(source):
+    return {"output": predict(source.load_into(mlp(2, 3)), torch.ones(1, 2)).item()}
+
+
+@pytest.fixture
+def lab(tmp_path):
+    return lambda **options: Lab("test", **{"out": str(tmp_path / "out"), "data": str(tmp_path)} | options)
+
+
+@pytest.fixture
+def records(tmp_path):
+    return lambda: sorted((tmp_path / "out" / "records").rglob("*.json"))
+
+
+def define(tmp_path, code):
+    """The function `unit` of `code`, as if from a notebook cell."""
+    path = tmp_path / f"cell{abs(hash(code))}.py"
+    path.write_text(code)
+    exec(compile(code, str(path), "exec"), names := {"__name__": "cell"})
+    return names["unit"]
+
+
+def test_only_new_settings_are_computed_and_stored_results_equal_fresh_ones(lab, capsys):
+    first = lab().run(noisy, grid(seed=[0, 1]))
+    again = lab().run(noisy, grid(seed=[0, 1], scale=[1.0, 2.0]))
+    assert "read 2 stored record(s), computed 2" in capsys.readouterr().out
+    assert again.value[again.scale == 1].tolist() == first.value.tolist()
+    assert again["flags"][0].tolist() == noisy(0)["flags"].tolist()
+
+
+def test_the_key_follows_the_code_but_not_its_layout(tmp_path):
+    plain = "def helper(a):\n    return a + 1\ndef unit(a):\n    return {'v': helper(a)}\n"
+    dressed = plain.replace("def unit(a):", 'def unit(\n  a: int,\n):\n    """Why."""\n    # How.').replace(
+        "'", '"'
+    )
+    digests = [
+        source_digest(define(tmp_path, c))
+        for c in (plain, dressed, plain.replace("'v'", "'w'"), plain.replace("1", "2"))
+    ]
+    assert digests[0] == digests[1] and len(set(digests)) == 3
+
+
+def test_the_key_of_a_function_is_the_same_in_every_python_and_release():
+    assert source_digest(noisy) == "86e87651"
+
+
+def test_a_unit_may_not_read_globals_or_take_what_a_record_cannot_hold(lab):
+    def reads_a_global(seed):
+        return {"values": [SETTING * each for each in range(seed)]}
+
+    with pytest.raises(InputError, match="Pass 'SETTING' as an argument"):
+        lab().run(reads_a_global, seed=1)
+    with pytest.raises(InputError, match="'scale' is a Tensor"):
+        lab().run(noisy, seed=1, scale=torch.ones(1))
+
+
+@pytest.mark.parametrize("damage", ['{"format": 1, "resu', "", "[]", "\0\0\0"])
+def test_a_half_written_record_costs_only_its_unit(lab, records, capsys, damage):
+    before = lab().run(noisy, grid(seed=range(3)))
+    records()[1].write_text(damage)
+    assert lab().run(noisy, grid(seed=range(3))).value.equals(before.value)
+    assert "read 2 stored record(s), computed 1" in capsys.readouterr().out
+
+
+def test_a_record_of_format_1_opens_and_a_newer_one_is_left_alone(lab, records):
+    record = read_record(Path(__file__).parent / "formats" / "record-1.json")
+    assert record.intact and decode(record.result)["flags"].tolist() == noisy(0)["flags"].tolist()
+    lab().run(noisy, seed=0)
+    records()[0].write_text(newer := '{"format": 99}')
+    with pytest.raises(InputError, match="Upgrade privtune"):
+        lab().run(noisy, seed=0)
+    assert records()[0].read_text() == newer
+
+
+def test_a_killed_run_resumes_from_its_finished_units(tmp_path, records):
+    script = tmp_path / "run.py"
+    script.write_text(
+        "import os, sys, time\nfrom privtune.lab import Lab, grid\n"
+        "def unit(n):\n    time.sleep(600 if n == 2 and os.environ.get('STALL') else 0)\n    return {'v': n * n}\n"
+        "print(Lab('test', out=sys.argv[1]).run(unit, grid(n=range(5))).v.tolist())\n"
+    )
+    command = [sys.executable, script, tmp_path / "out"]
+    with subprocess.Popen(["env", "STALL=1", *command]) as process:
+        deadline = time.monotonic() + 300
+        while len(records()) < 2 and process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.1)
+        process.kill()
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "read 2 stored record(s), computed 3" in output and "[0, 1, 4, 9, 16]" in output
+
+
+def test_workers_give_the_results_of_this_process(lab, tmp_path):
+    code = "import os, torch\ndef unit(seed):\n    torch.manual_seed(seed)\n    m = torch.randn(300, 300)\n"
+    unit = define(tmp_path, code + "    return {'value': (m @ m).sum(), 'process': os.getpid()}\n")
+    cluster = lab(workers=2, out=str(tmp_path / "cluster"))
+    here, there = (each.run(unit, grid(seed=range(6))) for each in (lab(), cluster))
+    cluster.finish()
+    assert here.value.equals(there.value) and here.process[0] not in set(there.process)
+
+
+def test_fresh_computes_a_shared_unit_once_a_run(lab, capsys):
+    for options in (
+        {},
+        {"fresh": True, "run": "a"},
+        {"fresh": True, "run": "a"},
+        {"fresh": True, "run": "b"},
+    ):
+        lab(**options).run(noisy, seed=0)
+    assert [line.split()[-1] for line in capsys.readouterr().out.splitlines()] == [
+        "1.",
+        "1.",
+        "nothing.",
+        "1.",
+    ]
+
+
+def test_without_the_runner_new_records_go_to_the_local_folder(tmp_path):
+    Lab("test").run(noisy, seed=0)
+    assert len(list((tmp_path / "local" / "laptop" / "records").rglob("*.json"))) == 1
+
+
+def test_records_from_other_data_are_neither_used_nor_replaced(lab, tmp_path, records, capsys):
+    def age(text, **options):
+        if text:
+            read(tmp_path, text)
+        else:
+            shutil.rmtree(tmp_path / "adult")
+        # A new folder name each time, as a new process would have: a process reads each folder once.
+        (alias := tmp_path / f"alias{time.monotonic_ns()}").mkdir()
+        if text:
+            shutil.copytree(tmp_path / "adult", alias / "adult")
+        each = lab(data=str(alias), **options)
+        return each.run(mean_age, data=each.dataset("adult"), seed=0).age[0]
+
+    older = PLAIN.replace("31,", "34,")
+    original = age(PLAIN)
+    assert age(older) == pytest.approx(original + 1)
+    assert "other data" in capsys.readouterr().out
+    assert age(None) == original
+    assert age(older, fresh=True) == age(None) == pytest.approx(original + 1)
+    assert len(records()) == 1 and str(tmp_path) not in records()[0].read_text()
+
+
+def test_real_data_is_never_silently_replaced_by_the_stand_in(lab):
+    assert lab(profile="quick", data=None).dataset("adult").stand_in
+    for each in (lab(profile="quick"), lab(profile="laptop", data=None)):
+        with pytest.raises(MissingData, match=r"adult\.data"):
+            each.run(mean_age, data=each.dataset("adult"), seed=0)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"cut")])
+def test_lost_weights_are_trained_again_only_when_needed(lab, tmp_path, capsys, damage):
+    def output(**options):
+        each = lab(**options)
+        return each.run(use, source=each.run(train, seed=0).weights[0]).output[0]
+
+    before = output()
+    damage(next((tmp_path / "out" / "cache").iterdir()))
+    assert output() == before and "again" not in capsys.readouterr().out
+    shutil.rmtree(tmp_path / "out" / "records" / "test.use")
+    assert output() == before and "Training 1 network(s) again" in capsys.readouterr().out
+
+
+def verify(lab, function, seeds=range(8), **options):
+    each = lab(verify=True, **options)
+    each.run(function, grid(seed=seeds))
+    each.finish()
+
+
+def edit(path, change, *, cover_up):
+    record = json.loads(path.read_text())
+    change(record)
+    path.write_text(json.dumps(record | ({"checksum": checksum(record["result"])} if cover_up else {})))
+
+
+def test_verify_passes_true_records_and_catches_any_edited_one(lab, records, capsys):
+    lab().run(noisy, grid(seed=range(8)))
+    verify(lab, noisy)
+    assert "recomputed 3 unit(s): no problem" in capsys.readouterr().out
+    for path in records():
+        true = path.read_text()
+        edit(path, lambda record: record["result"].update(value=0.5), cover_up=False)
+        with pytest.raises(VerificationFailed, match="was edited"):
+            verify(lab, noisy)
+        path.write_text(true)
+
+
+def test_verify_catches_stale_results_and_allows_for_another_processor(lab, records, capsys):
+    def shift(by, **provenance):
+        def change(record):
+            record["result"]["value"] += by
+            record["provenance"].update(provenance)
+
+        for path in records():
+            edit(path, change, cover_up=True)
+
+    lab().run(noisy, grid(seed=range(8)))
+    shift(0.02)
+    with pytest.raises(VerificationFailed, match="'value' is stored as"):
+        verify(lab, noisy)
+    shift(0, device="cpu: another")
+    verify(lab, noisy)
+    assert "within their statistical spread (other device)" in capsys.readouterr().out
+    shift(5)
+    with pytest.raises(VerificationFailed, match="'value' is stored as"):
+        verify(lab, noisy)
+
+
+def test_adopt_keeps_records_only_if_the_new_code_agrees(lab, tmp_path, capsys):
+    old, refactored, wrong = (
+        define(tmp_path, f"def unit(seed):\n    return {{'v': {body}}}\n")
+        for body in ("2 * seed", "seed + seed", "seed + 99")
+    )
+    lab().run(old, grid(seed=range(8)))
+    with pytest.raises(VerificationFailed, match="no record"):
+        verify(lab, refactored)
+    with pytest.raises(VerificationFailed, match="stored as"):
+        verify(lab, wrong, adopt=True)
+    verify(lab, refactored, adopt=True)
+    lab().run(refactored, grid(seed=range(8)))
+    assert "read 8 stored record(s), computed nothing" in capsys.readouterr().out
