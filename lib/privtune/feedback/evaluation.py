@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from privtune.errors import InputError
 from privtune.feedback.batch_statistics import use_batch_statistics
@@ -49,7 +50,7 @@ class Evaluator:
     def outputs(self, candidates: Tensor) -> Iterator[Tensor]:
         """The outputs [some candidates, rows, ...] for `candidates` [n, d], in order."""
         for group in candidates.split(self._group) if len(candidates) > self._group else [candidates]:
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.no_grad():
                 start, group = self._plan(group), group.to(self._device)
                 parts = [
                     self._finish(self._state(start, c, group[0]), start, group)
@@ -161,16 +162,17 @@ class Evaluator:
 
     def _linear_outputs(self, layer: nn.Linear, features: Tensor, group: Tensor) -> Tensor:
         """Every candidate's last layer in one matrix product."""
+        count, width = group.shape[0], layer.out_features
 
         def stacked(parameter: Tensor) -> Tensor:
             part = self._slices.get(id(parameter))
-            values = parameter.flatten().expand(len(group), -1) if part is None else group[:, part]
-            return values.reshape(len(group) * layer.out_features, -1)
+            values = parameter.flatten().expand(count, -1) if part is None else group[:, part]
+            return values.reshape(count * width, -1)
 
-        outputs = stacked(layer.weight) @ features.T
+        outputs = functional.linear(stacked(layer.weight), features)
         if layer.bias is not None:
             outputs += stacked(layer.bias)
-        return outputs.view(len(group), layer.out_features, -1).transpose(1, 2)
+        return outputs.view(count, width, -1).transpose(1, 2)
 
 
 def main_output(output: Any) -> Tensor:

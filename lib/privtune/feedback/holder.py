@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -78,7 +79,7 @@ class DataHolder:
                 raise InputError(
                     "The model's outputs hold NaN. Check the inputs for missing values, or lower sigma."
                 )
-            scores += zip(*(metric(outputs).tolist() for metric in self._metrics), strict=True)
+            scores += zip(*(metric(outputs) for metric in self._metrics), strict=True)
         flat = [score for row in scores for score in row]
         if not all(map(math.isfinite, flat)):
             raise InputError(
@@ -87,7 +88,7 @@ class DataHolder:
         if self.digits is not None:
             flat = [float(f"{score:.{self.digits}g}") for score in flat]
         self.spent += len(candidates)
-        answer = torch.tensor(flat, dtype=torch.float64)
+        answer = torch.from_numpy(np.array(flat))
         return answer.view(len(candidates), -1) if self._several else answer
 
     def finalize(self, theta: Any) -> nn.Module:

@@ -9,15 +9,13 @@ from torch import Tensor
 
 from privtune.errors import InputError
 
-Metric = Callable[[Tensor], Tensor]
+Metric = Callable[[Tensor], list[float]]
 
 
 def build_metric(metric: Any, labels: Tensor, groups: Tensor | None) -> Metric:
     """The metric with this name, or around this function of one candidate's outputs and the labels."""
     if callable(metric):
-        return lambda outputs: torch.tensor(
-            [_number(metric(each, labels)) for each in outputs], dtype=torch.float64
-        )
+        return lambda outputs: [_number(metric(each, labels)) for each in outputs]
     if metric == "accuracy":
         return _top_k(labels, 1)
     if isinstance(metric, str) and (match := re.fullmatch(r"top[-_]?([1-9]\d*)", metric)):
@@ -48,9 +46,9 @@ def _top_k(labels: Tensor, k: int) -> Metric:
             "Accuracy needs one class index (0, 1, ...) a row. Convert the labels, or pass a function."
         )
     indices = labels.flatten().long()
-    highest, binary = int(indices.max()), indices.bool()
+    rows, highest, binary = len(indices), int(indices.max()), indices.bool()
 
-    def score(outputs: Tensor) -> Tensor:
+    def score(outputs: Tensor) -> list[float]:
         outputs = _by_class(outputs)
         classes = max(outputs.shape[-1], 2)
         if highest >= classes:
@@ -60,7 +58,7 @@ def _top_k(labels: Tensor, k: int) -> Metric:
         if k > outputs.shape[-1]:
             raise InputError(f"top{k} needs at least {k} outputs a row, not {outputs.shape[-1]}. Lower k.")
         found = hits(outputs, binary if outputs.shape[-1] == 1 else indices, k)
-        return found.sum(dim=1, dtype=torch.int32).cpu().double() / len(indices)
+        return [count / rows for count in found.sum(dim=1, dtype=torch.int32).tolist()]
 
     return score
 
@@ -74,14 +72,14 @@ def _demographic_parity(groups: Tensor | None) -> Metric:
     members = (groups.flatten()[:, None] == groups.unique()).float()
     sizes = members.sum(dim=0).cpu().double()
 
-    def score(outputs: Tensor) -> Tensor:
+    def score(outputs: Tensor) -> list[float]:
         outputs = _by_class(outputs)
         if outputs.shape[-1] > 2:
             raise InputError(
                 "demographic_parity is defined for two classes. For more, pass a function as the metric."
             )
         rates = (predictions(outputs).float() @ members).cpu().double() / sizes
-        return rates.amin(dim=1) - rates.amax(dim=1)
+        return (rates.amin(dim=1) - rates.amax(dim=1)).tolist()
 
     return score
 
