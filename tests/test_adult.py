@@ -37,9 +37,7 @@ FORMS = {
     "test file": "|1x3 Cross validator\n" + PLAIN.replace("K\n", "K.\n") + "\n",
     "header": HEADER + PLAIN,
     "other header": HEADER.replace("sex", "Gender").replace("income", "class") + PLAIN,
-    "reversed columns": "".join(
-        ",".join(line.split(",")[::-1]) + "\n" for line in (HEADER + PLAIN).splitlines()
-    ),
+    "reversed columns": "".join(",".join(line.split(",")[::-1]) + "\n" for line in (HEADER + PLAIN).splitlines()),
     "index column": "," + HEADER + "".join(f"{number},{row}\n" for number, row in enumerate(ROWS)),
     "title and blank rows": "Census, 1994\n\n" + HEADER + PLAIN.replace("\n", "\n,,,\n"),
     "windows": "\ufeff" + PLAIN.replace("\n", "\r\n"),
@@ -90,10 +88,7 @@ def test_a_missing_file_is_named_with_where_it_goes_and_where_to_get_it(tmp_path
     (tmp_path / "adult" / "adult.test").unlink()
     with pytest.raises(MissingData) as caught:
         data.load("adult", tmp_path)
-    assert all(
-        part in str(caught.value)
-        for part in ("adult.test", str(tmp_path / "adult"), adult.REMOTE.url, "quick")
-    )
+    assert all(part in str(caught.value) for part in ("adult.test", str(tmp_path / "adult"), adult.REMOTE.url, "quick"))
 
 
 def test_the_data_folder_is_the_option_then_the_variable_then_the_cache(tmp_path, monkeypatch):

@@ -37,15 +37,10 @@ FORMS = {
     "2014.json": "\n".join(
         json.dumps({"overall": r + 0.0} | ({"reviewText": t} if t else {})) for r, t in REVIEWS
     ).encode(),
-    "2023.jsonl": "\n\n".join(
-        json.dumps({"rating": r, "title": "Five", "text": t}) for r, t in REVIEWS
-    ).encode(),
+    "2023.jsonl": "\n\n".join(json.dumps({"rating": r, "title": "Five", "text": t}) for r, t in REVIEWS).encode(),
     "2015.tsv": ("id\tstar_rating\treview_body\n" + "".join(f"1\t{r}\t{t}\n" for r, t in REVIEWS)).encode(),
     "two columns.tsv": ("star_rating\treview_body\n" + "".join(f"{r}\t{t}\n" for r, t in REVIEWS)).encode(),
-    "spreadsheet.tsv": table("\t")
-    .replace("Café strap:", '"Café\nstrap:')
-    .replace("fit", 'fit"')
-    .encode("utf-16"),
+    "spreadsheet.tsv": table("\t").replace("Café strap:", '"Café\nstrap:').replace("fit", 'fit"').encode("utf-16"),
     "plain.csv": table().encode(),
     "windows.csv": table(";", "My reviews\n\n").encode("cp1252"),
 }

@@ -41,9 +41,7 @@ def test_finalize_writes_the_statistics_of_the_whole_support_set(shifted):
 def test_with_one_batch_the_finalized_model_is_the_one_that_was_scored(shifted):
     model, x, y = shifted
     keys = pt.KeyParameters(model, "norm")
-    holder = pt.DataHolder(
-        keys, x, y, metric=lambda outputs, _: outputs.square().mean(), digits=None, batch_stats=600
-    )
+    holder = pt.DataHolder(keys, x, y, metric=lambda outputs, _: outputs.square().mean(), digits=None, batch_stats=600)
     theta = pt.PPS(keys).ask()[0]
     assert holder(theta[None]).item() == pytest.approx(
         predict(holder.finalize(theta), x).square().mean().item(), rel=1e-4

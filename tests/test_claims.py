@@ -4,6 +4,7 @@ import pytest
 from scipy import stats
 
 from privtune.lab import Lab, above, below, within
+from privtune.lab.correlations import correlation
 from privtune.lab.figures import panels
 from privtune.lab.intervals import Estimate, over_runs, paired_points, worst_of
 
@@ -47,9 +48,7 @@ def test_intervals_cover_the_truth_when_runs_share_their_rows():
 
 def test_runs_of_one_group_count_as_one():
     first = np.repeat([[True] * 50, [False] * 50], 10, axis=0)
-    apart, grouped = (
-        paired_points(first, first & False, "x", groups=g) for g in (None, np.repeat([0, 1], 10))
-    )
+    apart, grouped = (paired_points(first, first & False, "x", groups=g) for g in (None, np.repeat([0, 1], 10)))
     assert apart.low > 0 > grouped.low
 
 
@@ -63,9 +62,7 @@ def test_the_worst_of_many_equal_runs_is_not_called_worse():
 def test_each_notebook_replaces_only_its_own_claims(tmp_path):
     for notebook, value in (("02_b", 5), ("01_a", 5), ("02_b", -5)):
         lab = Lab(notebook, out=str(tmp_path))
-        lab.claim(
-            f"id-{notebook}", "It rises", Estimate(value, value - 1, value + 1, "seeds"), above(0), "1.0"
-        )
+        lab.claim(f"id-{notebook}", "It rises", Estimate(value, value - 1, value + 1, "seeds"), above(0), "1.0")
         lab.finish()
     claims = pd.read_csv(tmp_path / "claims.csv", dtype=str)
     assert list(claims.columns) == ["id", "notebook", "claim", "paper", "ours", "low", "high", "verdict"]
@@ -87,3 +84,21 @@ def test_stand_ins_are_labelled_and_give_no_verdict(tmp_path):
     assert "stand-in data" in (tmp_path / "tables" / "two.csv").read_text()
     assert r"50\% & stand-in data" in (tmp_path / "tables" / "two.tex").read_text()
     assert pd.read_csv(tmp_path / "claims.csv").verdict.tolist() == ["not run"]
+
+
+def test_a_partial_correlation_removes_a_confounder_and_resamples_configurations():
+    rng = np.random.default_rng(0)
+    cause = rng.normal(size=60)
+    trials = pd.DataFrame(
+        {
+            "configuration": range(60),
+            "cause": cause,
+            "a": cause + rng.normal(size=60),
+            "b": cause + rng.normal(size=60),
+        }
+    )
+    plain = correlation(trials, "a", "b")
+    assert plain.value == pytest.approx(trials.a.corr(trials.b)) and plain.low > 0
+    assert correlation(trials, "a", "b", ["cause"]).low < 0
+    assert correlation(pd.concat([trials] * 3), "a", "b").low == pytest.approx(plain.low)
+    assert correlation(trials.assign(a=1.0), "a", "b") is None

@@ -28,17 +28,13 @@ def test_noise_has_the_benchmarks_strength():
     assert (corrupt(GREY, "impulse_noise") != 128).mean() == pytest.approx(0.07, rel=0.05)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in CORRUPTIONS if "blur" in name] + ["elastic_transform", "pixelate"]
-)
+@pytest.mark.parametrize("name", [name for name in CORRUPTIONS if "blur" in name] + ["elastic_transform", "pixelate"])
 def test_moving_pixels_leaves_a_plain_image_plain(name):
     assert np.array_equal(corrupt(GREY, name), GREY)
 
 
 def test_contrast_and_brightness():
-    assert corrupt(DIGITS, "contrast")[0, ..., 0].std() == pytest.approx(
-        0.15 * DIGITS[0, ..., 0].std(), rel=0.02
-    )
+    assert corrupt(DIGITS, "contrast")[0, ..., 0].std() == pytest.approx(0.15 * DIGITS[0, ..., 0].std(), rel=0.02)
     hue, saturation, value = colorsys.rgb_to_hsv(0.4, 0.2, 0.0)
     expected = 255 * np.array(colorsys.hsv_to_rgb(hue, saturation, value + 0.3))
     assert corrupt(np.full((1, 32, 32, 3), (102, 51, 0), np.uint8), "brightness")[0, 0, 0] == pytest.approx(

@@ -5,12 +5,12 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from test_adult import PLAIN
 
 from privtune import data
 from privtune.data import adult, amazon, cifar10, cifar10c
 from privtune.data.download import Remote, download
 from privtune.errors import MissingData
+from test_adult import PLAIN
 
 CONTENT = PLAIN.encode() * 1000
 

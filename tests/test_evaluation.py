@@ -27,9 +27,7 @@ def plain_scores(keys, candidates, x, batch_stats=None):
             if batch_stats and isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
                 layer.train()
         outputs = [model(part.clone()) for part in x.split(batch_stats or len(x))]
-        scores.append(
-            signature(torch.cat([o["logits"] if isinstance(o, dict) else o for o in outputs]), None)
-        )
+        scores.append(signature(torch.cat([o["logits"] if isinstance(o, dict) else o for o in outputs]), None))
     return torch.stack(scores)
 
 
@@ -92,9 +90,7 @@ WAYS = [
 @pytest.mark.parametrize("select", ["last", "b", "c.bias", "*"])
 @pytest.mark.parametrize("way", WAYS)
 def test_awkward_models(way, select):
-    assert_like_plain(
-        pt.KeyParameters(Awkward(way), select), torch.randn(21, 6), [None, 3, 4, 3, 1, 5, 6, None]
-    )
+    assert_like_plain(pt.KeyParameters(Awkward(way), select), torch.randn(21, 6), [None, 3, 4, 3, 1, 5, 6, None])
 
 
 @pytest.mark.parametrize("where", ["", "6"])
@@ -206,7 +202,5 @@ def test_inside_inference_mode():
 def test_a_gpu_gives_the_scores_of_the_cpu():
     keys, x, y = pt.KeyParameters(mlp(4, 6), "*"), torch.randn(200, 4), torch.randint(2, (200,))
     candidates = pt.PPS(keys).ask()
-    cpu, gpu = (
-        pt.DataHolder(keys, x, y, device=device, batch_stats=50)(candidates) for device in ("cpu", "cuda")
-    )
+    cpu, gpu = (pt.DataHolder(keys, x, y, device=device, batch_stats=50)(candidates) for device in ("cpu", "cuda"))
     torch.testing.assert_close(cpu, gpu, atol=0.011, rtol=0)

@@ -25,9 +25,7 @@ def score(x, y, **options):
 LOGITS = [[3.0, 2, 1], [3, 2, 1], [3, 2, 1], [1, 2, 3]]
 
 
-@pytest.mark.parametrize(
-    ("metric", "expected"), [("accuracy", 0.5), ("top2", 0.75), ("top-2", 0.75), ("top3", 1)]
-)
+@pytest.mark.parametrize(("metric", "expected"), [("accuracy", 0.5), ("top2", 0.75), ("top-2", 0.75), ("top3", 1)])
 def test_accuracy_and_top_k(metric, expected):
     assert score(LOGITS, [0, 1, 2, 2], metric=metric) == expected
 

@@ -25,9 +25,7 @@ def write_parquet(path, rows):
         return {"bytes": file.getvalue(), "path": None}
 
     path.parent.mkdir(exist_ok=True)
-    parquet.write_table(
-        pa.table({"img": [png(image) for image in IMAGES[rows]], "label": LABELS[rows]}), path
-    )
+    parquet.write_table(pa.table({"img": [png(image) for image in IMAGES[rows]], "label": LABELS[rows]}), path)
 
 
 @pytest.fixture
@@ -95,9 +93,7 @@ def test_cifar10c_maps_severity_5_from_the_folder_or_the_tar(tmp_path, benchmark
     for root in (tmp_path, tmp_path / "packed"):
         found = data.load("cifar10c", root)
         assert list(found.parts) == list(CORRUPTIONS) and isinstance(found["shot_noise"].x, np.memmap)
-        assert (
-            np.array_equal(found["shot_noise"].x, IMAGES[16:] + 1) and found["fog"].y.tolist() == LABELS[16:]
-        )
+        assert np.array_equal(found["shot_noise"].x, IMAGES[16:] + 1) and found["fog"].y.tolist() == LABELS[16:]
 
 
 def test_cifar10c_names_a_bad_or_missing_file(tmp_path, benchmark):

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_adult import PLAIN, read
 
 from privtune.errors import InputError, MissingData, VerificationFailed
 from privtune.lab import Lab, grid
 from privtune.lab.records import checksum, decode, read_record
 from privtune.lab.units import source_digest
 from privtune.models import mlp, predict, seeded
+from test_adult import PLAIN, read
 
 SETTING = 3
 
@@ -67,9 +67,7 @@ def test_only_new_settings_are_computed_and_stored_results_equal_fresh_ones(lab,
 
 def test_the_key_follows_the_code_but_not_its_layout(tmp_path):
     plain = "def helper(a):\n    return a + 1\ndef unit(a):\n    return {'v': helper(a)}\n"
-    dressed = plain.replace("def unit(a):", 'def unit(\n  a: int,\n):\n    """Why."""\n    # How.').replace(
-        "'", '"'
-    )
+    dressed = plain.replace("def unit(a):", 'def unit(\n  a: int,\n):\n    """Why."""\n    # How.').replace("'", '"')
     digests = [
         source_digest(define(tmp_path, c))
         for c in (plain, dressed, plain.replace("'v'", "'w'"), plain.replace("1", "2"))

@@ -27,9 +27,7 @@ def test_pps_takes_the_step_of_equation_4():
     delta = (search.ask() - keys.vector()) / 0.5
     torch.testing.assert_close(delta, -delta.flip(0))
     search.tell([0.9, 0.7, 0.9, 0.7])  # z-scores of 1, -1, 1, -1
-    torch.testing.assert_close(
-        search.theta, keys.vector() + 0.01 * (delta[0] - delta[1] + delta[2] - delta[3]) / 4
-    )
+    torch.testing.assert_close(search.theta, keys.vector() + 0.01 * (delta[0] - delta[1] + delta[2] - delta[3]) / 4)
 
 
 def test_pps_without_pairs_or_z_scores():
@@ -69,9 +67,7 @@ def test_searches_learn(kind):
 @given(kind=st.sampled_from(SEARCHES), budget=st.integers(6, 80), batch=st.sampled_from([2, 4, 6]))
 def test_the_budget_is_used_and_never_passed(kind, budget, batch):
     keys, holder = problem(budget, rows=20)
-    search = (
-        pt.LCPS(keys, batch_size=batch + 7, divisor=2) if kind is pt.LCPS else kind(keys, batch_size=batch)
-    )
+    search = pt.LCPS(keys, batch_size=batch + 7, divisor=2) if kind is pt.LCPS else kind(keys, batch_size=batch)
     run = pt.tune(search, holder)
     assert run.history.queries.iloc[-1] == holder.spent == budget - budget % (2 if kind is pt.LCPS else batch)
 

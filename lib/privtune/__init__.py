@@ -1,6 +1,6 @@
 """Tune neural networks without giving private data away."""
 
-from privtune.errors import BudgetExhausted, InputError, PrivtuneError
+from privtune.errors import BudgetExhausted, InputError, PrivtuneError, SearchFailed, TrialFailed
 from privtune.feedback import baselines
 from privtune.feedback.holder import DataHolder
 from privtune.feedback.keys import KeyParameters
@@ -9,6 +9,8 @@ from privtune.feedback.pps import PPS
 from privtune.feedback.random_search import RandomSearch
 from privtune.feedback.search import Search
 from privtune.feedback.tuning import Run, tune
+from privtune.leakage.auditing import Report, audit
+from privtune.leakage.pareto import Study, pareto_search
 
 __all__ = [
     "LCPS",
@@ -19,8 +21,14 @@ __all__ = [
     "KeyParameters",
     "PrivtuneError",
     "RandomSearch",
+    "Report",
     "Run",
     "Search",
+    "SearchFailed",
+    "Study",
+    "TrialFailed",
+    "audit",
     "baselines",
+    "pareto_search",
     "tune",
 ]

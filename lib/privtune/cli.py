@@ -15,9 +15,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 DataFolder = Annotated[
     Path | None,
-    typer.Option(
-        "--data", help="A subfolder for each data set. Default: PRIVTUNE_DATA, else your cache folder."
-    ),
+    typer.Option("--data", help="A subfolder for each data set. Default: PRIVTUNE_DATA, else your cache folder."),
 ]
 
 
@@ -27,12 +25,8 @@ def run(
     data: DataFolder = None,
     only: Annotated[str | None, typer.Option(help="Notebooks by number or name, such as 02,03.")] = None,
     out: Annotated[Path | None, typer.Option(help="The results folder. Default: results/PROFILE.")] = None,
-    fresh: Annotated[
-        bool, typer.Option("--fresh", help="Compute every unit again, and replace its record.")
-    ] = False,
-    verify: Annotated[
-        bool, typer.Option("--verify", help="Check the records by recomputing a sample.")
-    ] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Compute every unit again, and replace its record.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Check the records by recomputing a sample.")] = False,
     adopt: Annotated[
         bool, typer.Option("--adopt", help="With --verify: keep a refactored function's records.")
     ] = False,
@@ -49,19 +43,13 @@ def run(
 
     folder = out.expanduser().resolve() if out else results_folder(profile)
     root = str(datasets.data_root(data)) if data else None
-    options = Options(
-        profile, root, seed, device, workers, str(folder), fresh, verify, adopt, uuid.uuid4().hex[:8]
-    )
-    if update_notebooks and (
-        not checkout() or folder != results_folder("laptop") or profile != "laptop" or seed
-    ):
+    options = Options(profile, root, seed, device, workers, str(folder), fresh, verify, adopt, uuid.uuid4().hex[:8])
+    if update_notebooks and (not checkout() or folder != results_folder("laptop") or profile != "laptop" or seed):
         raise InputError("--update-notebooks needs a clone and --profile laptop, without --out or --seed.")
     outcomes = []
     for path in runner.select(only):
         print(f"== {path.stem} ({profile})", flush=True)
-        outcomes.append(
-            runner.run_notebook(path, options, update=update_notebooks, data_optional=verify and not only)
-        )
+        outcomes.append(runner.run_notebook(path, options, update=update_notebooks, data_optional=verify and not only))
     print(f"\nSummary (results in {folder})")
     for each in outcomes:
         print(f"  {each.status:<8}{each.notebook:<26}{each.seconds:6.0f} s")
@@ -83,9 +71,7 @@ def describe_data(
         print(json.dumps(summary))
         return
     for key, value in summary.items():
-        print(
-            f"{key}: {', '.join(f'{k} {v}' for k, v in value.items()) if isinstance(value, dict) else value}"
-        )
+        print(f"{key}: {', '.join(f'{k} {v}' for k, v in value.items()) if isinstance(value, dict) else value}")
 
 
 def main() -> None:

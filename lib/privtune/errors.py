@@ -19,3 +19,18 @@ class MissingData(PrivtuneError, FileNotFoundError):
 
 class VerificationFailed(PrivtuneError):
     """Stored records disagree with what the code computes now."""
+
+
+class TrialFailed(PrivtuneError):
+    """Raised by an objective whose trial gave no usable model. A search records it and goes on.
+
+    `status` says why, such as "diverged" or "collapsed". `measured` are values to record all the same.
+    """
+
+    def __init__(self, status: str, measured: dict[str, float] | None = None) -> None:
+        super().__init__(status)
+        self.status, self.measured = status, measured or {}
+
+
+class SearchFailed(PrivtuneError, RuntimeError):
+    """No trial of a search gave a usable model."""

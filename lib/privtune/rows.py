@@ -17,9 +17,7 @@ class Rows:
     Floating-point inputs are given out as `dtype`, because NumPy's float64 would not pass a float32 model.
     """
 
-    def __init__(
-        self, x: Any, y: Any = None, *, labelled: bool = True, dtype: torch.dtype | None = None
-    ) -> None:
+    def __init__(self, x: Any, y: Any = None, *, labelled: bool = True, dtype: torch.dtype | None = None) -> None:
         self._dtype = dtype
         if isinstance(x, IterableDataset):
             raise InputError("An IterableDataset cannot be read by row. Pass tensors or a map-style Dataset.")
@@ -39,9 +37,7 @@ class Rows:
         """`values` as a tensor, checked to hold one entry a row."""
         column = as_tensor(values, what)
         if len(column) != len(self):
-            raise InputError(
-                f"There are {len(self)} rows of inputs but {len(column)} {what}. Give one for each row."
-            )
+            raise InputError(f"There are {len(self)} rows of inputs but {len(column)} {what}. Give one for each row.")
         return column
 
     def inputs(self, index: slice | Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from privtune.errors import InputError
 
 __all__ = ["NAMES", "Data", "Part", "data_root", "is_present", "load", "reader"]
 
-NAMES = ("adult", "amazon", "cifar10", "cifar10c", "visda")
+NAMES = ("adult", "amazon", "cifar10", "cifar10c", "fairface", "visda")
 
 
 def reader(name: str) -> ModuleType:
@@ -28,9 +28,7 @@ def reader(name: str) -> ModuleType:
 
 def data_root(given: str | Path | None = None) -> Path:
     """The folder with a subfolder for each data set: `given`, else PRIVTUNE_DATA, else the user's cache."""
-    root = (
-        Path(given or os.environ.get("PRIVTUNE_DATA") or user_cache_path("privtune")).expanduser().resolve()
-    )
+    root = Path(given or os.environ.get("PRIVTUNE_DATA") or user_cache_path("privtune")).expanduser().resolve()
     if root.is_file():
         raise InputError(f"{root} is a file. Name the folder that has a subfolder for each data set.")
     return root

@@ -56,9 +56,7 @@ def fetch(folder: Path) -> None:
 
 def read(folder: Path) -> Data:
     """One part, "all": a DataFrame of the 14 attributes, with text in lower case and "?" for unknown."""
-    table = pd.DataFrame(
-        [row for path, member in find(folder) for row in _people(path, member)], columns=COLUMNS
-    )
+    table = pd.DataFrame([row for path, member in find(folder) for row in _people(path, member)], columns=COLUMNS)
     return Data({"all": Part(table.drop(columns="income"), table.income.to_numpy())}, CLASSES)
 
 
@@ -94,15 +92,11 @@ def domains(data: Data) -> tuple[Domain, Domain]:
     home = (table.nativecountry == "united-states").to_numpy()
     abroad = ~home & (table.nativecountry != "?").to_numpy()
     if home.sum() < 10 or abroad.sum() < 10:
-        raise InputError(
-            "Adult needs rows from the United-States and from other countries. Use the whole UCI files."
-        )
+        raise InputError("Adult needs rows from the United-States and from other countries. Use the whole UCI files.")
     numbers = table[list(NUMERIC)]
     numbers = (numbers - numbers[home].mean()) / numbers[home].std().replace(0, 1)
     flags = pd.get_dummies(table.drop(columns=[*NUMERIC, "nativecountry"]))
-    x = torch.tensor(
-        pd.concat([numbers, flags.loc[:, flags[home].any()]], axis=1).to_numpy(np.float32)
-    ).contiguous()
+    x = torch.tensor(pd.concat([numbers, flags.loc[:, flags[home].any()]], axis=1).to_numpy(np.float32)).contiguous()
     y, male = torch.tensor(labels), torch.tensor((table.sex == "male").to_numpy())
     source, target = (Domain(x[rows], y[rows], male[rows]) for rows in map(torch.tensor, (home, abroad)))
     return source, target
@@ -123,14 +117,10 @@ def _people(path: Path, member: str | None) -> Iterator[list[str | int]]:
         try:
             yield [_value(name, cells[position]) for name, position in zip(COLUMNS, positions, strict=True)]
         except ValueError as error:
-            raise InputError(
-                f"{where}, line {line}: {error}. Repair the line, or get the file again."
-            ) from None
+            raise InputError(f"{where}, line {line}: {error}. Repair the line, or get the file again.") from None
         count += 1
     if not count:
-        raise InputError(
-            f"{where} has no rows of Adult's 15 columns. Replace it with the file from {REMOTE.url}."
-        )
+        raise InputError(f"{where} has no rows of Adult's 15 columns. Replace it with the file from {REMOTE.url}.")
 
 
 def _starts_table(cells: list[str]) -> bool:

@@ -83,17 +83,11 @@ def stand_in(rows: int = 600) -> Data:
 
 def _file(folder: Path, name: str) -> Path | None:
     files = {path: path.name.lower() for path in sorted(folder.glob("*"))}
-    found = [
-        p
-        for p, n in files.items()
-        if name in n and _ENDINGS.search(n) and not n.startswith((".", "~", "meta"))
-    ]
+    found = [p for p, n in files.items() if name in n and _ENDINGS.search(n) and not n.startswith((".", "~", "meta"))]
     # An archive may lie beside its own unpacked copy.
     found = [path for path in found if path.suffix != ".gz" or path.with_suffix("") not in found]
     if len(found) > 1:
-        raise InputError(
-            f"{folder} has several files of {name}: {', '.join(p.name for p in found)}. Keep one there."
-        )
+        raise InputError(f"{folder} has several files of {name}: {', '.join(p.name for p in found)}. Keep one there.")
     return found[0] if found else None
 
 
@@ -113,9 +107,7 @@ def _reviews(path: Path) -> Iterator[Review]:
 def _fields(names: Any) -> tuple[Any, Any] | None:
     """The two of `names` that are the rating and the body."""
     known = {column_name(name): name for name in names}
-    return next(
-        ((known[rating], known[text]) for rating, text in _FIELDS if {rating, text} <= known.keys()), None
-    )
+    return next(((known[rating], known[text]) for rating, text in _FIELDS if {rating, text} <= known.keys()), None)
 
 
 def _blocks(lines: Iterator[str]) -> Iterator[Review]:
@@ -138,12 +130,8 @@ def _json_lines(lines: Iterator[str], path: Path) -> Iterator[Review]:
             try:
                 entry = {column_name(key): value for key, value in json.loads(line).items()}
             except (AttributeError, ValueError):
-                raise InputError(
-                    f"{path}, line {number}: not a whole JSON object. Give one review a line."
-                ) from None
-            rating, text = (
-                next((entry[n] for n in names if n in entry), None) for names in zip(*_FIELDS, strict=True)
-            )
+                raise InputError(f"{path}, line {number}: not a whole JSON object. Give one review a line.") from None
+            rating, text = (next((entry[n] for n in names if n in entry), None) for names in zip(*_FIELDS, strict=True))
             yield f"line {number}", rating, text
 
 
@@ -165,7 +153,7 @@ def _database(path: Path) -> Iterator[Review]:
     try:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as database:
             rows = database.execute("SELECT star_rating, review_body FROM Review ORDER BY rowid")
-            yield from ((f"row {number}", *row) for number, row in enumerate(rows, 1))
+            yield from ((f"row {number}", rating, text) for number, (rating, text) in enumerate(rows, 1))
     except sqlite3.Error as error:
         raise InputError(
             f"{path} has no table Review of star_rating and review_body ({error}). Export a CSV."
@@ -174,14 +162,10 @@ def _database(path: Path) -> Iterator[Review]:
 
 def _words(text: Any) -> str:
     plain = html.unescape(re.sub(r"<br\s*/?>", " ", "" if text is None else str(text), flags=re.IGNORECASE))
-    return " ".join(
-        re.findall(r"\w+(?:'\w+)?", plain.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
-    )
+    return " ".join(re.findall(r"\w+(?:'\w+)?", plain.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")))
 
 
 def _stars(rating: Any, where: str) -> int:
     if match := re.fullmatch(r"([1-5])([.,]0*)?", str(rating).strip()):
         return int(match[1])
-    raise InputError(
-        f"{where}: the rating is '{rating}', not a whole number from 1 to 5. Repair or remove it."
-    )
+    raise InputError(f"{where}: the rating is '{rating}', not a whole number from 1 to 5. Repair or remove it.")

@@ -1,7 +1,8 @@
 """What every reader returns."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,14 @@ import pandas as pd
 
 @dataclass(frozen=True)
 class Part:
-    """Inputs (an array, a DataFrame, texts or image files) and the class index of each."""
+    """Inputs (an array, a DataFrame, texts or image files) and the class index of each.
+
+    Where rows have several labels, `attributes` holds them all, and `y` is one of them.
+    """
 
     x: Any
     y: np.ndarray
+    attributes: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Data:
 
     parts: dict[str, Part]
     classes: tuple[str, ...]
+    attributes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # the classes of each
 
     def __getitem__(self, name: str) -> Part:
         return self.parts[name]
@@ -33,7 +39,9 @@ class Data:
         """A hash of the parsed content: the same for every file form that holds the same rows."""
         digest = hashlib.sha256()
         for name, part in self.parts.items():
-            digest.update(name.encode() + part.y.astype("<i8").tobytes())
+            digest.update(name.encode())
+            for labels in (part.y, *part.attributes.values()):
+                digest.update(labels.astype("<i8").tobytes())
             if isinstance(part.x, np.ndarray):
                 for start in range(0, len(part.x), 1000):
                     digest.update(part.x[start : start + 1000].tobytes())
@@ -47,11 +55,16 @@ class Data:
         return digest.hexdigest()[:16]
 
     def summary(self) -> dict[str, Any]:
-        labels = np.concatenate([part.y for part in self.parts.values()])
-        counts = np.bincount(labels, minlength=len(self.classes)).tolist()
+        def counted(labels: list[np.ndarray], classes: tuple[str, ...]) -> dict[str, int]:
+            return dict(zip(classes, np.bincount(np.concatenate(labels), minlength=len(classes)).tolist(), strict=True))
+
+        parts = self.parts.values()
         return {
-            "rows": len(labels),
+            "rows": sum(len(part.y) for part in parts),
             "parts": {name: len(part.y) for name, part in self.parts.items()},
-            "classes": dict(zip(self.classes, counts, strict=True)),
+            "classes": counted([part.y for part in parts], self.classes),
+            **{
+                name: counted([part.attributes[name] for part in parts], each) for name, each in self.attributes.items()
+            },
             "fingerprint": self.fingerprint,
         }

@@ -30,24 +30,15 @@ def find(folder: Path) -> Path | None:
 
 def fetch(folder: Path) -> None:
     missing = [name for name in FILES if not any(folder.rglob(name))]
-    download(
-        REMOTE, folder, wanted=", ".join(missing) if 0 < len(missing) < len(FILES) else "CIFAR-10-C (2.9 GB)"
-    )
+    download(REMOTE, folder, wanted=", ".join(missing) if 0 < len(missing) < len(FILES) else "CIFAR-10-C (2.9 GB)")
 
 
 def read(folder: Path) -> Data:
     """A part for each of the 15 corruptions, with the images of severity 5."""
     place = find(folder) or folder
     labels, parts = _array(place, "labels.npy"), {}
-    if (
-        labels.ndim != 1
-        or not len(labels)
-        or len(labels) % SEVERITIES
-        or not np.isin(labels, range(10)).all()
-    ):
-        raise InputError(
-            f"labels.npy in {place} must hold classes 0 to 9, for five severities. Get it again."
-        )
+    if labels.ndim != 1 or not len(labels) or len(labels) % SEVERITIES or not np.isin(labels, range(10)).all():
+        raise InputError(f"labels.npy in {place} must hold classes 0 to 9, for five severities. Get it again.")
     worst = slice(-(len(labels) // SEVERITIES), None)
     for name in CORRUPTIONS:
         images = _array(place, f"{name}.npy")
@@ -82,6 +73,4 @@ def _array(place: Path, name: str) -> np.ndarray:
                 raise ValueError
             return np.memmap(path, dtype, "r", file.tell(), shape, "F" if fortran else "C")
     except (EOFError, KeyError, ValueError, tarfile.TarError):
-        raise InputError(
-            f"{name} in {place} is missing, cut short or not an array of numbers. Get it again."
-        ) from None
+        raise InputError(f"{name} in {place} is missing, cut short or not an array of numbers. Get it again.") from None

@@ -25,9 +25,7 @@ def corrupt(images: np.ndarray, name: str, seed: int = 0) -> np.ndarray:
     if name not in CORRUPTIONS:
         raise InputError(f"Unknown corruption '{name}'. Choose from: {', '.join(CORRUPTIONS)}.")
     rng = np.random.default_rng([seed, *name.encode()])
-    batches = (
-        images[start : start + _BATCH].astype(np.float32) / 255 for start in range(0, len(images), _BATCH)
-    )
+    batches = (images[start : start + _BATCH].astype(np.float32) / 255 for start in range(0, len(images), _BATCH))
     return np.concatenate([_as_bytes(CORRUPTIONS[name](batch, rng)) for batch in batches])
 
 
@@ -81,9 +79,7 @@ def frost(x: np.ndarray, rng: Generator) -> np.ndarray:
 
 def fog(x: np.ndarray, rng: Generator) -> np.ndarray:
     brightest = x.max(axis=(1, 2, 3), keepdims=True)
-    return (
-        (x + 1.5 * _diamond_square(len(x), x.shape[1], 1.75, rng)[..., None]) * brightest / (brightest + 1.5)
-    )
+    return (x + 1.5 * _diamond_square(len(x), x.shape[1], 1.75, rng)[..., None]) * brightest / (brightest + 1.5)
 
 
 def brightness(x: np.ndarray, rng: Generator) -> np.ndarray:

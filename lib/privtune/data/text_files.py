@@ -100,7 +100,4 @@ def _quote_tabbed(lines: Iterator[str]) -> Iterator[str]:
             inside ^= unbalanced
             yield line
         else:
-            yield (
-                "\t".join(c if _QUOTED.fullmatch(c) else '"' + c.replace('"', '""') + '"' for c in cells)
-                + "\n"
-            )
+            yield ("\t".join(c if _QUOTED.fullmatch(c) else '"' + c.replace('"', '""') + '"' for c in cells) + "\n")

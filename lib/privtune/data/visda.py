@@ -57,9 +57,7 @@ def stand_in() -> Data:
         for number, (image, label) in enumerate(zip(images.x, images.y, strict=True)):
             if label < 3:
                 (folder / split / str(label)).mkdir(parents=True, exist_ok=True)
-                Image.fromarray(255 - image if seed else image).save(
-                    folder / split / str(label) / f"{number}.png"
-                )
+                Image.fromarray(255 - image if seed else image).save(folder / split / str(label) / f"{number}.png")
     return read(folder)
 
 
@@ -83,10 +81,6 @@ def _by_class(folder: Path) -> dict[str, list[Path]]:
     def visible(place: Path) -> list[Path]:
         return sorted(path for path in place.iterdir() if not path.name.startswith((".", "__")))
 
-    classes = sorted(
-        (place for place in visible(folder) if place.is_dir()), key=lambda place: place.name.lower()
-    )
-    found = {
-        place.name.lower(): [p for p in visible(place) if p.suffix.lower() in _ENDINGS] for place in classes
-    }
+    classes = sorted((place for place in visible(folder) if place.is_dir()), key=lambda place: place.name.lower())
+    found = {place.name.lower(): [p for p in visible(place) if p.suffix.lower() in _ENDINGS] for place in classes}
     return {name: paths for name, paths in found.items() if paths}

@@ -24,12 +24,8 @@ def vocabulary(source: Part, size: int, kind: str) -> list[str]:
     present = counter.fit_transform(source.x)
     words = counter.get_feature_names_out()
     if size > len(words):
-        raise InputError(
-            f"Only {len(words)} words occur in {_LEAST_REVIEWS} source texts. Ask for fewer than {size}."
-        )
-    merit = (
-        chi2(present, source.y)[0].round(6) if kind == "good" else np.random.default_rng(0).random(len(words))
-    )
+        raise InputError(f"Only {len(words)} words occur in {_LEAST_REVIEWS} source texts. Ask for fewer than {size}.")
+    merit = chi2(present, source.y)[0].round(6) if kind == "good" else np.random.default_rng(0).random(len(words))
     return sorted(words[np.argsort(-merit, kind="stable")[:size]])
 
 

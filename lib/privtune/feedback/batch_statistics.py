@@ -14,9 +14,7 @@ def use_batch_statistics(model: nn.Module) -> nn.Module:
     """Make `model` normalise by each batch's own statistics, in eval mode too. It is changed in place."""
     layers = _batch_norms(model)
     if not layers:
-        raise InputError(
-            "The model has no batch-normalisation layer to use batch statistics. Leave batch_stats out."
-        )
+        raise InputError("The model has no batch-normalisation layer to use batch statistics. Leave batch_stats out.")
     for layer in layers.values():
         layer.track_running_stats, layer.running_mean, layer.running_var = False, None, None
     return model
@@ -32,9 +30,7 @@ def write_statistics(model: nn.Module, rows: Rows, batch_size: int, device: torc
         x = inputs[0]
         variance, mean = torch.var_mean(x, dim=[0, *range(2, x.ndim)], correction=0)
         variance, mean, count = variance.cpu().double(), mean.cpu().double(), x.numel() // x.shape[1]
-        sums[layer] = sums.get(layer, 0) + count * torch.stack(
-            [torch.ones_like(mean), mean, variance + mean**2]
-        )
+        sums[layer] = sums.get(layer, 0) + count * torch.stack([torch.ones_like(mean), mean, variance + mean**2])
 
     measured = _batch_norms(measuring)
     for layer in measured.values():

@@ -25,9 +25,7 @@ class Evaluator:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def __init__(
-        self, keys: KeyParameters, rows: Rows, device: torch.device, batch_stats: int | None, memory: int
-    ):
+    def __init__(self, keys: KeyParameters, rows: Rows, device: torch.device, batch_stats: int | None, memory: int):
         self._keys, self._rows, self._device = keys, rows, device
         self.cache = ActivationCache(memory // 2)
         self._loaded = keys.vector().cpu()  # the key parameters behind the cached activations
@@ -52,10 +50,7 @@ class Evaluator:
         for group in candidates.split(self._group) if len(candidates) > self._group else [candidates]:
             with torch.no_grad():
                 start, group = self._plan(group), group.to(self._device)
-                parts = [
-                    self._finish(self._state(start, c, group[0]), start, group)
-                    for c in range(len(self._chunks))
-                ]
+                parts = [self._finish(self._state(start, c, group[0]), start, group) for c in range(len(self._chunks))]
             yield parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def _prepare(self, probe: Tensor, batch_stats: bool) -> tuple[int, int]:
@@ -90,9 +85,7 @@ class Evaluator:
         sizes = [probe.nbytes]
         for module in self._model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                module.register_forward_hook(
-                    lambda _, __, out: sizes.append(sum(t.nbytes for t in tensors(out)))
-                )
+                module.register_forward_hook(lambda _, __, out: sizes.append(sum(t.nbytes for t in tensors(out))))
         output = main_output(self._model(self._laid_out(probe).clone()))
         if output.shape[:1] != probe.shape[:1]:
             raise InputError(
@@ -108,18 +101,14 @@ class Evaluator:
         if self._channels_last:
             self._model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._flat = self._keys.vector(self._model)
-        for parameter, part in zip(
-            self._keys.parameters(self._model), self._keys.layers.values(), strict=True
-        ):
+        for parameter, part in zip(self._keys.parameters(self._model), self._keys.layers.values(), strict=True):
             parameter.data = self._flat[part].view(parameter.shape)
 
     def _inputs(self, part: slice) -> Tensor:
         return self._rows.inputs(part).to(self._device)
 
     def _laid_out(self, inputs: Tensor) -> Tensor:
-        return inputs.contiguous(
-            memory_format=torch.channels_last if self._channels_last else torch.contiguous_format
-        )
+        return inputs.contiguous(memory_format=torch.channels_last if self._channels_last else torch.contiguous_format)
 
     def _plan(self, group: Tensor) -> int:
         """Drop the cached activations that `group` outdates, and return the position from which its members differ."""

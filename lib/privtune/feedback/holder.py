@@ -53,9 +53,7 @@ class DataHolder:
         labels = self._rows.y.to(self.device)
         groups = None if groups is None else self._rows.column(groups, "group values").to(self.device)
         self._several = isinstance(metric, list | tuple)
-        self._metrics = [
-            build_metric(each, labels, groups) for each in (metric if self._several else [metric])
-        ]
+        self._metrics = [build_metric(each, labels, groups) for each in (metric if self._several else [metric])]
         if not self._metrics:
             raise InputError("The list of metrics is empty. Name at least one, such as 'accuracy'.")
         self._evaluator = Evaluator(keys, self._rows, self.device, self.batch_stats, whole("memory", memory))
@@ -76,15 +74,11 @@ class DataHolder:
         for outputs in self._evaluator.outputs(candidates):
             # argmax would turn a NaN into an ordinary answer. The sum is the quick way to rule one out.
             if math.isnan(outputs.sum()) and outputs.isnan().any():
-                raise InputError(
-                    "The model's outputs hold NaN. Check the inputs for missing values, or lower sigma."
-                )
+                raise InputError("The model's outputs hold NaN. Check the inputs for missing values, or lower sigma.")
             scores += zip(*(metric(outputs) for metric in self._metrics), strict=True)
         flat = [score for row in scores for score in row]
         if not all(map(math.isfinite, flat)):
-            raise InputError(
-                "The metric gave a NaN or infinite score. Make it return a finite number for any outputs."
-            )
+            raise InputError("The metric gave a NaN or infinite score. Make it return a finite number for any outputs.")
         if self.digits is not None:
             flat = [float(f"{score:.{self.digits}g}") for score in flat]
         self.spent += len(candidates)

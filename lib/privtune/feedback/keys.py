@@ -28,9 +28,7 @@ class KeyParameters:
         self.model = copy.deepcopy(model).eval()
         selectors = [select] if isinstance(select, str) else list(select)
         if not selectors:
-            raise InputError(
-                "No key parameters were selected. Use 'last', 'norm', or a list of names or globs."
-            )
+            raise InputError("No key parameters were selected. Use 'last', 'norm', or a list of names or globs.")
         chosen = {id(parameter) for selector in selectors for parameter in _select(self.model, selector)}
         self.layers: dict[str, slice] = {}
         self.size = 0
@@ -39,9 +37,7 @@ class KeyParameters:
                 self.layers[name] = slice(self.size, self.size + parameter.numel())
                 self.size += parameter.numel()
         if len({p.dtype for p in self.parameters()}) > 1 or not self.parameters()[0].is_floating_point():
-            raise InputError(
-                "Key parameters must share one floating-point type. Select fewer, or call model.float()."
-            )
+            raise InputError("Key parameters must share one floating-point type. Select fewer, or call model.float().")
 
     def __len__(self) -> int:
         return self.size
@@ -61,9 +57,7 @@ class KeyParameters:
         """A new module in eval mode, with `theta` as its key parameters."""
         theta = torch.as_tensor(theta)
         if theta.shape != (self.size,):
-            raise InputError(
-                f"theta must have shape [{self.size}] for these key parameters, not {list(theta.shape)}."
-            )
+            raise InputError(f"theta must have shape [{self.size}] for these key parameters, not {list(theta.shape)}.")
         model = copy.deepcopy(self.model)
         with torch.no_grad():
             for parameter, part in zip(self.parameters(model), self.layers.values(), strict=True):
@@ -78,11 +72,7 @@ def _select(model: nn.Module, selector: str) -> list[nn.Parameter]:
     elif selector == "norm":
         found = [p for module in model.modules() if isinstance(module, _NORMS) for p in module.parameters()]
     else:
-        found = [
-            p
-            for name, p in named.items()
-            if fnmatchcase(name, selector) or fnmatchcase(name, f"{selector}.*")
-        ]
+        found = [p for name, p in named.items() if fnmatchcase(name, selector) or fnmatchcase(name, f"{selector}.*")]
     if not found:
         names = list(named) if len(named) <= 8 else [*list(named)[:4], "...", *list(named)[-4:]]
         raise InputError(

@@ -45,9 +45,7 @@ class LCPS(Search):
         self.alpha = torch.zeros(len(self.units), dtype=torch.float64)
         self.queries = [0] * len(self.units)  # spent on each layer so far
         self._swept, self._spare = 0, max(0, self.batch_size - sum(self.units))
-        self._owed: list[
-            float
-        ] = []  # the layer, queries and mean score of a sweep step whose gain is not yet known
+        self._owed: list[float] = []  # the layer, queries and mean score of a sweep step whose gain is not yet known
 
     @property
     def probabilities(self) -> Tensor:

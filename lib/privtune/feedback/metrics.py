@@ -42,9 +42,7 @@ def hits(outputs: Tensor, labels: Tensor, k: int = 1) -> Tensor:
 
 def _top_k(labels: Tensor, k: int) -> Metric:
     if labels.numel() != len(labels) or (labels != labels.long()).any() or labels.long().min() < 0:
-        raise InputError(
-            "Accuracy needs one class index (0, 1, ...) a row. Convert the labels, or pass a function."
-        )
+        raise InputError("Accuracy needs one class index (0, 1, ...) a row. Convert the labels, or pass a function.")
     indices = labels.flatten().long()
     rows, highest, binary = len(indices), int(indices.max()), indices.bool()
 
@@ -52,9 +50,7 @@ def _top_k(labels: Tensor, k: int) -> Metric:
         outputs = _by_class(outputs)
         classes = max(outputs.shape[-1], 2)
         if highest >= classes:
-            raise InputError(
-                f"A label is {highest}, but the model has {classes} classes. Number them from 0."
-            )
+            raise InputError(f"A label is {highest}, but the model has {classes} classes. Number them from 0.")
         if k > outputs.shape[-1]:
             raise InputError(f"top{k} needs at least {k} outputs a row, not {outputs.shape[-1]}. Lower k.")
         found = hits(outputs, binary if outputs.shape[-1] == 1 else indices, k)
@@ -66,18 +62,14 @@ def _top_k(labels: Tensor, k: int) -> Metric:
 def _demographic_parity(groups: Tensor | None) -> Metric:
     """Minus the widest gap between two groups' rates of predicting class 1, so 0 is the best score."""
     if groups is None or groups.numel() != len(groups) or groups.isnan().any() or len(groups.unique()) < 2:
-        raise InputError(
-            "demographic_parity needs groups=, with one value a row and at least two different values."
-        )
+        raise InputError("demographic_parity needs groups=, with one value a row and at least two different values.")
     members = (groups.flatten()[:, None] == groups.unique()).float()
     sizes = members.sum(dim=0).cpu().double()
 
     def score(outputs: Tensor) -> list[float]:
         outputs = _by_class(outputs)
         if outputs.shape[-1] > 2:
-            raise InputError(
-                "demographic_parity is defined for two classes. For more, pass a function as the metric."
-            )
+            raise InputError("demographic_parity is defined for two classes. For more, pass a function as the metric.")
         rates = (predictions(outputs).float() @ members).cpu().double() / sizes
         return (rates.amin(dim=1) - rates.amax(dim=1)).tolist()
 

@@ -32,9 +32,7 @@ class PPS(Search):
     ) -> None:
         super().__init__(keys, sigma, seed, weights)
         self.step, self.antithetic, self.z_score = positive("step", step), bool(antithetic), bool(z_score)
-        self.batch_size = whole(
-            "batch_size", default_batch(len(keys)) if batch_size is None else batch_size, 2
-        )
+        self.batch_size = whole("batch_size", default_batch(len(keys)) if batch_size is None else batch_size, 2)
         self.smallest_batch = self.batch_size
         if antithetic and self.batch_size % 2:
             raise InputError(

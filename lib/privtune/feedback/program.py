@@ -35,9 +35,7 @@ class Program:
     """
 
     def __init__(self, model: nn.Module, depth: float) -> None:
-        self.root = nn.Sequential(
-            model
-        )  # so that the model is called with its input alone, and can be a leaf
+        self.root = nn.Sequential(model)  # so that the model is called with its input alone, and can be a leaf
         with warnings.catch_warnings(action="ignore"):
             graph = _Tracer(depth).trace(self.root)
         self._input, *self.steps, self._output = graph.nodes

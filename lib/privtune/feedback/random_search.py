@@ -37,9 +37,7 @@ class RandomSearch(Search):
         if len(self._best) == 0:
             noise[0] = 0
             return self.theta + noise
-        return (
-            self._best[torch.randint(len(self._best), (self.batch_size,), generator=self.generator)] + noise
-        )
+        return self._best[torch.randint(len(self._best), (self.batch_size,), generator=self.generator)] + noise
 
     def _update(self, candidates: Tensor, fitness: Tensor) -> None:
         pool, scores = torch.cat([self._best, candidates]), torch.cat([self._fitness, fitness])

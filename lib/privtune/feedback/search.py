@@ -90,9 +90,7 @@ class Search(ABC):
     def save(self, path: str | Path) -> None:
         """Write the whole state, settings and unanswered candidates included, as a safetensors file."""
         state = vars(self) | {"generator": self.generator.get_state()}
-        tensors = {
-            name: value.contiguous().clone() for name, value in state.items() if isinstance(value, Tensor)
-        }
+        tensors = {name: value.contiguous().clone() for name, value in state.items() if isinstance(value, Tensor)}
         values = {name: value for name, value in state.items() if name not in tensors}
         metadata = {"format": str(STATE_FORMAT), "search": type(self).__name__, "values": json.dumps(values)}
         write_atomically(Path(path), safetensors.torch.save(tensors, metadata))

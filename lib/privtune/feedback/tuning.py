@@ -25,20 +25,14 @@ class Run:
     snapshots: dict[int, Tensor]
 
 
-def tune(
-    search: Search, holder: DataHolder, queries: int | None = None, checkpoints: Iterable[int] = ()
-) -> Run:
+def tune(search: Search, holder: DataHolder, queries: int | None = None, checkpoints: Iterable[int] = ()) -> Run:
     """Ask and tell until no further batch fits the holder's budget, or `queries` if that is less."""
-    limits = [
-        n
-        for n in (holder.remaining, None if queries is None else whole("queries", queries, 0))
-        if n is not None
-    ]
+    limits = [n for n in (holder.remaining, None if queries is None else whole("queries", queries, 0)) if n is not None]
     if not limits:
         raise InputError("Nothing would stop this search. Give the holder a budget, or pass queries=.")
     budget, spent = min(limits), 0
     waiting, snapshots, history = sorted(set(checkpoints)), {}, []
-    with tqdm(desc="tuning", total=budget, unit="query", delay=20, mininterval=2, leave=False) as bar:
+    with tqdm(desc="tuning", total=budget, unit="query", delay=20, mininterval=2, leave=False, position=0) as bar:
         while len(candidates := search.ask(budget - spent)):
             while waiting and waiting[0] < spent + len(candidates):
                 snapshots[waiting.pop(0)] = search.theta.clone()

@@ -59,9 +59,7 @@ def write_claims(folder: Path, profile: str, notebook: str, claims: pd.DataFrame
     with FileLock(folder / ".claims.lock"):
         if path.exists():
             stored = _read_claims(path)
-            claims = pd.concat([stored[stored.notebook != notebook], claims]).sort_values(
-                "notebook", kind="stable"
-            )
+            claims = pd.concat([stored[stored.notebook != notebook], claims]).sort_values("notebook", kind="stable")
         write_atomically(path, claims.to_csv(index=False, lineterminator="\n"))
         write_atomically(folder / "README.md", _readme(folder, profile, claims))
 
@@ -85,9 +83,7 @@ def _readme(folder: Path, profile: str, claims: pd.DataFrame) -> str:
     ]
     for notebook, rows in claims.groupby("notebook"):
         files = (
-            f"{kind}/{name}.{end}"
-            for name in rows.id.unique()
-            for kind, end in [("figures", "png"), ("tables", "csv")]
+            f"{kind}/{name}.{end}" for name in rows.id.unique() for kind, end in [("figures", "png"), ("tables", "csv")]
         )
         links = [f"[{Path(file).stem}]({file})" for file in files if (folder / file).exists()]
         page += [f"## {notebook}", ", ".join(links), claims_markdown(rows)]

@@ -1,6 +1,8 @@
 """Turn units into records: reuse those that are stored, compute the rest, or verify them."""
 
+import shutil
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from privtune.errors import VerificationFailed
+from privtune.files import write_atomically
 from privtune.lab import verify
 from privtune.lab.handles import Weights
 from privtune.lab.options import Options
@@ -22,7 +25,7 @@ class Experiments:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.store = Store(*options.folders())
-        self.workers = Workers(options.workers, options.device, options.run)
+        self.workers = Workers(options.workers, options.device, self._workspace(), options.run)
         self.problems: list[str] = []
         self._makers: dict[str, Unit] = {}  # which unit trained the weights with each digest
 
@@ -41,6 +44,17 @@ class Experiments:
             for index, (_, content) in self.workers.map(self._ready([self._makers[name] for name in gone])):
                 self.store.save_weights(gone[index], content or b"", publish=False)
         return [replace(each, path=self._file(each.digest)) for each in weights]
+
+    def _workspace(self) -> Path:
+        """The folder of units' checkpoints and journals. --fresh and --verify must not resume from old ones."""
+        if self.options.verify:
+            self._scratch = tempfile.TemporaryDirectory()
+            return Path(self._scratch.name)
+        folder = self.store.writable / "cache" / "work"
+        if self.options.fresh and not (folder / f"run-{self.options.run}").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            write_atomically(folder / f"run-{self.options.run}", "")
+        return folder
 
     def _file(self, name: str) -> Path | None:
         path = self.store.find_weights(name)
@@ -122,10 +136,7 @@ class Experiments:
         for position, (new, _) in self.workers.map(self._ready([units[index] for index in chosen])):
             unit, old = units[chosen[position]], records[chosen[position]]
             differing.update(verify.what_differs(old, new))
-            found += [
-                f"{unit}: {text}"
-                for text in verify.mismatches(old, new, verify.siblings(unit, units, records))
-            ]
+            found += [f"{unit}: {text}" for text in verify.mismatches(old, new, verify.siblings(unit, units, records))]
         report = f"{units[0].function.__name__}: checked {len(units)} checksum(s), recomputed {len(chosen)} unit(s)"
         if not chosen:
             report += f" (each takes over {verify.SECONDS} s)"

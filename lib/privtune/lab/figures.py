@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from privtune.files import write_atomically
@@ -23,6 +25,8 @@ COLOURS = {
     "BN": "#56b4e9",
     "Tent": "#cc79a7",
     "ablation": "#d55e00",  # a method with one of its parts taken out
+    "MO-HPO": "#d55e00",
+    "trial": "#0072b2",
     "support": "#332288",
     "holdout": "#aa4499",
 }
@@ -59,6 +63,15 @@ def band(ax: Axes, x: Any, runs: Any, label: str, colour: Any = None, **line: An
     ax.fill_between(x, mean - deviation, mean + deviation, color=colour, alpha=0.14, linewidth=0)
 
 
+def from_one_start(runs: Any, origins: Any) -> np.ndarray:
+    """`runs`, moved so that the curves in `origins` would all start at their mean.
+
+    Splits differ in difficulty by more than methods do, and this keeps that out of a band.
+    """
+    starts = np.stack(list(origins))[:, :1]
+    return np.stack(list(runs)) - starts + starts.mean()
+
+
 def method_curves(axes: Any, runs: pd.DataFrame, title: str = "") -> None:
     """Accuracy against queries for each method, on support and on holdout rows. Baselines are level lines."""
     last = max(steps[-1] for steps in runs.steps)
@@ -66,9 +79,84 @@ def method_curves(axes: Any, runs: pd.DataFrame, title: str = "") -> None:
         for method, rows in runs.groupby("method", sort=False):
             steps = rows.steps.iloc[0]
             x, style = (steps, "-") if len(steps) > 1 else ([0, last], ":" if method == "INI" else "--")
-            band(ax, x, rows[part], str(method), linestyle=style)
+            band(
+                ax,
+                x,
+                from_one_start(rows[part], runs[runs.method == "INI"][part]),
+                str(method),
+                linestyle=style,
+            )
         ax.set(title=f"{title}{part}", xlabel="queries")
     axes[0].set(ylabel="accuracy (%)")
+
+
+def trials_and_front(ax: Axes, trials: pd.DataFrame) -> None:
+    """A search's trials by error and risk, with larger marks for longer training, and its Pareto front."""
+    usable, failed, front = (
+        trials[trials.status == "ok"],
+        trials[trials.status != "ok"],
+        trials[trials.on_front],
+    )
+    ax.scatter(
+        usable.error,
+        usable.risk,
+        _areas(usable, trials),
+        COLOURS["trial"],
+        alpha=0.6,
+        linewidths=0,
+        label="trial",
+    )
+    ax.scatter(
+        failed.error,
+        failed.risk,
+        _areas(failed, trials),
+        COLOURS["INI"],
+        marker="x",
+        linewidths=0.8,
+        label="collapsed",
+    )
+    ax.plot(
+        "error",
+        "risk",
+        "o-",
+        data=front.sort_values("error"),
+        color=COLOURS["MO-HPO"],
+        drawstyle="steps-post",
+        label="Pareto front",
+    )
+    ax.set(xlabel="error", ylabel="risk")
+
+
+def coloured_trials(ax: Axes, trials: pd.DataFrame, x: str, y: str, colour: str) -> ScalarMappable:
+    """Trials as dots, or as crosses if they collapsed. The result is for a colour bar."""
+    scale, across = (
+        ScalarMappable(Normalize(trials[colour].min(), trials[colour].max()), "viridis"),
+        trials[x],
+    )
+    if not pd.api.types.is_numeric_dtype(across):
+        codes, names = pd.factorize(across, sort=True)
+        across = pd.Series(codes + 0.4 * (0.618 * np.arange(len(codes)) % 1 - 0.5), trials.index)
+        ax.set_xticks(range(len(names)), names)
+    for marker, rows in (("o", trials[trials.status == "ok"]), ("X", trials[trials.status != "ok"])):
+        shades = scale.to_rgba(rows[colour].to_numpy())
+        ax.scatter(
+            across[rows.index],
+            rows[y],
+            _areas(rows, trials),
+            shades,
+            marker=marker,
+            edgecolors="0.3",
+            linewidths=0.3,
+        )
+    for axis, name in (("x", x), ("y", y)):
+        ax.set(**{f"{axis}label": name.replace("_", " ")})
+        if name in ("learning_rate", "weight_decay") and len(trials):
+            ax.set(**{f"{axis}scale": "log"})
+    return scale
+
+
+def _areas(rows: pd.DataFrame, trials: pd.DataFrame) -> pd.Series:
+    return 15 + 55 * rows.budget / trials.budget.max()
 
 
 def save_figure(figure: Figure, folder: Path, name: str) -> None:

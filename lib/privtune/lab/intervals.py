@@ -20,6 +20,10 @@ class Estimate:
     high: float
     over: str
 
+    def clipped(self, least: float, most: float) -> "Estimate":
+        """The same, with its interval cut to the values that are possible."""
+        return Estimate(self.value, max(self.low, least), min(self.high, most), self.over)
+
     def __format__(self, spec: str) -> str:
         return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
 

@@ -48,9 +48,7 @@ class Lab:
         """A handle to pass to units. It is the stand-in only in the quick profile, with no data folder given."""
         reader(name)
         stand_in = self.profile == "quick" and self.options.data is None
-        handle = DataHandle(
-            name, None if stand_in else data_root(self.options.data), tuple(sorted(options.items()))
-        )
+        handle = DataHandle(name, None if stand_in else data_root(self.options.data), tuple(sorted(options.items())))
         self._stand_in |= stand_in
         if stand_in:
             print(f"{name}: stand-in data, which exercises the code and says nothing about the paper.")
@@ -75,13 +73,11 @@ class Lab:
         instead of in the cache.
         """
         if calls is not None and not calls:
-            raise InputError(
-                f"There are no calls of {function.__name__} to run. Check for an empty list of settings."
-            )
+            raise InputError(f"There are no calls of {function.__name__} to run. Check for an empty list of settings.")
         units = make_units(function, [fixed | call for call in calls or [{}]], self.name)
         records = self._experiments.records(units, publish=publish)
         table = pd.DataFrame([u.arguments | decode(r.result) for u, r in zip(units, records, strict=True)])
-        return table.assign(weights=table.weights.map(Weights)) if "weights" in records[0].result else table
+        return table.assign(weights=table.weights.map(Weights, "ignore")) if "weights" in table else table
 
     def weights(self, weights: Weights) -> Weights:
         """The handle with its file, for use in a cell rather than in a unit."""
@@ -112,7 +108,7 @@ class Lab:
         judged = estimate is not None and self.profile != "quick"
         how = f"Rule: {rule}" + (f"; interval over {estimate.over}" if estimate else "")
         numbers = (
-            [f"{x + 0.0:.3g}" for x in (estimate.value, estimate.low, estimate.high)]
+            [f"{round(x, 6) + 0.0:.3g}" for x in (estimate.value, estimate.low, estimate.high)]
             if estimate
             else [""] * 3
         )
@@ -128,9 +124,7 @@ class Lab:
             write_claims(self._out, self.profile, self.name, claims)
         display(Markdown(claims_markdown(claims)))
         if problems := self._experiments.problems:
-            raise VerificationFailed(
-                "\n".join([*problems, "Run again with --fresh to replace these records."])
-            )
+            raise VerificationFailed("\n".join([*problems, "Run again with --fresh to replace these records."]))
 
     @property
     def _caveat(self) -> str:

@@ -50,9 +50,7 @@ def encode(value: Any) -> Any:
         return float(f"{value:.6g}") if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):
         return value
-    raise InputError(
-        f"A unit returned a {type(value).__name__}. Return numbers, text, lists, dicts or arrays."
-    )
+    raise InputError(f"A unit returned a {type(value).__name__}. Return numbers, text, lists, dicts or arrays.")
 
 
 def decode(value: Any) -> Any:
@@ -92,17 +90,13 @@ class Store:
     def earlier_version(self, unit: Unit) -> Path | None:
         """The newest record of the same call that another version of the function made."""
         paths = (self.writable / "records" / unit.name).glob(f"{unit.key}-{'?' * len(unit.source)}.json")
-        return max(
-            (path for path in paths if read_record(path)), key=lambda p: p.stat().st_mtime, default=None
-        )
+        return max((path for path in paths if read_record(path)), key=lambda p: p.stat().st_mtime, default=None)
 
     def adopt(self, unit: Unit, earlier: Path) -> None:
         earlier.replace(_path(self.writable, unit))
 
     def find_weights(self, name: str) -> Path | None:
-        paths = (
-            folder / kind / f"{name}.safetensors" for folder in self.readable for kind in ("weights", "cache")
-        )
+        paths = (folder / kind / f"{name}.safetensors" for folder in self.readable for kind in ("weights", "cache"))
         return next((path for path in paths if path.exists()), None)
 
     def save_weights(self, name: str, content: bytes, *, publish: bool) -> Path:

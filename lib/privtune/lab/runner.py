@@ -39,16 +39,12 @@ def select(only: str | None) -> list[Path]:
     for word in only.replace(",", " ").split() or [only]:
         found = [path for path in notebooks if Path(word).stem.zfill(2) in (path.stem, path.stem[:2])]
         if not found:
-            raise InputError(
-                f"Unknown notebook '{word}'. Choose from: {', '.join(p.stem for p in notebooks)}."
-            )
+            raise InputError(f"Unknown notebook '{word}'. Choose from: {', '.join(p.stem for p in notebooks)}.")
         chosen.update(found)
     return sorted(chosen)
 
 
-def run_notebook(
-    path: Path, options: Options, *, update: bool = False, data_optional: bool = False
-) -> Outcome:
+def run_notebook(path: Path, options: Options, *, update: bool = False, data_optional: bool = False) -> Outcome:
     """Execute `path`, keeping the executed copy in the results folder. A failure is reported, not raised."""
     settings = asdict(options)
     parameters = {name: settings.pop(name) for name in _CELL_PARAMETERS} | {"runner": settings}
@@ -71,14 +67,10 @@ def run_notebook(
 def store_outputs(path: Path) -> None:
     """Give the notebook the outputs of a rerun from the published records, which is what nbval repeats."""
     with tempfile.TemporaryDirectory() as scratch:
-        with _environment(
-            PRIVTUNE_DATA=scratch, PRIVTUNE_LOCAL=scratch, PRIVTUNE_OFFLINE="1", TQDM_DISABLE="1"
-        ):
+        with _environment(PRIVTUNE_DATA=scratch, PRIVTUNE_LOCAL=scratch, PRIVTUNE_OFFLINE="1", TQDM_DISABLE="1"):
             notebook = _execute(path, None, cwd=path.parent)
         if any(Path(scratch).glob("*/records/*/*.json")):
-            raise InputError(
-                f"{path.name} had to compute records, so its outputs were not stored. Run it again."
-            )
+            raise InputError(f"{path.name} had to compute records, so its outputs were not stored. Run it again.")
     notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}

@@ -19,6 +19,10 @@ from privtune.lab.handles import DataHandle, Weights
 
 UnitFunction = Callable[..., dict[str, Any]]
 
+# Parameters that are filled in where a unit runs, and are not part of its key: the torch device, and a folder for
+# checkpoints and journals that outlives a killed run.
+SUPPLIED = ("device", "workspace")
+
 
 def grid(**axes: Any) -> list[dict[str, Any]]:
     """Every combination of the axes' values, as arguments for `Lab.run`."""
@@ -27,7 +31,7 @@ def grid(**axes: Any) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Unit:
-    """One call of a function. A parameter named `device` is filled in at run time and is not in the key."""
+    """One call of a function."""
 
     function: UnitFunction
     name: str
@@ -57,9 +61,9 @@ def make_units(function: UnitFunction, calls: list[dict[str, Any]], notebook: st
     source, signature = source_digest(function), inspect.signature(function)
     units = []
     for call in calls:
-        bound = signature.bind(**call, **({"device": None} if "device" in signature.parameters else {}))
+        bound = signature.bind(**call, **{name: None for name in SUPPLIED if name in signature.parameters})
         bound.apply_defaults()
-        arguments = {name: value for name, value in bound.arguments.items() if name != "device"}
+        arguments = {name: value for name, value in bound.arguments.items() if name not in SUPPLIED}
         units.append(Unit(function, f"{owner}.{function.__name__}", source, arguments))
     return units
 
@@ -86,11 +90,7 @@ def _helpers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
     if _in_library(function):
         return
     used = dict(inspect.getclosurevars(function).nonlocals)
-    used |= {
-        name: function.__globals__[name]
-        for name in _globals(function.__code__)
-        if name in function.__globals__
-    }
+    used |= {name: function.__globals__[name] for name in _globals(function.__code__) if name in function.__globals__}
     for name, value in used.items():
         if inspect.isfunction(value) and value.__module__ == function.__module__:
             yield value

@@ -7,10 +7,12 @@ import platform
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from threadpoolctl import threadpool_limits
 
 from privtune.devices import resolve_device
 from privtune.errors import InputError
@@ -23,25 +25,22 @@ from privtune.models.training import seeded
 Outcome = tuple[Record, bytes | None]  # and the safetensors file, if the unit returned "weights"
 
 
-def compute(unit: Unit, device_name: str, run: str) -> Outcome:
+def compute(unit: Unit, device_name: str, workspace: Path, run: str) -> Outcome:
     device = resolve_device(device_name)
     data = {handle.name: handle.load().fingerprint for handle in unit.datasets}
-    extra = {"device": device} if "device" in inspect.signature(unit.function).parameters else {}
+    wanted = inspect.signature(unit.function).parameters
+    extra = {name: value for name, value in (("device", device), ("workspace", workspace)) if name in wanted}
     started = time.perf_counter()
     with one_thread(), seeded(0):
         result = unit.function(**unit.arguments, **extra)
     if not isinstance(result, dict):
-        raise InputError(
-            f"{unit.function.__name__} returned a {type(result).__name__}. A unit returns a dict."
-        )
+        raise InputError(f"{unit.function.__name__} returned a {type(result).__name__}. A unit returns a dict.")
     weights = None
     if "weights" in result:
         tensors = {name: tensor.cpu().contiguous() for name, tensor in result["weights"].items()}
         weights = safetensors.torch.save(tensors, metadata={"format": "1"})
         result = {**result, "weights": digest(weights)}
-    used = {
-        k: digest(v.path.read_bytes()) for k, v in unit.arguments.items() if isinstance(v, Weights) and v.path
-    }
+    used = {k: digest(v.path.read_bytes()) for k, v in unit.arguments.items() if isinstance(v, Weights) and v.path}
     provenance = {
         "seconds": round(time.perf_counter() - started, 2),
         "data": data,
@@ -60,7 +59,8 @@ def one_thread() -> Iterator[None]:
     torch.set_flush_denormal(True)
     keep_freed_memory()
     try:
-        yield
+        with threadpool_limits(1):
+            yield
     finally:
         torch.set_flush_denormal(False)
         torch.set_num_threads(threads)
@@ -77,25 +77,26 @@ def keep_freed_memory() -> None:
 class Workers:
     """Runs units here if `count` is 1, and else on a local cluster that starts when it is first needed."""
 
-    def __init__(self, count: int, device: str, run: str) -> None:
-        self.count, self.device, self.run = count, device, run
+    def __init__(self, count: int, device: str, workspace: Path, run: str) -> None:
+        self.count, self._context = count, (device, workspace, run)
         self._client: Any = None
 
     def map(self, units: list[Unit]) -> Iterator[tuple[int, Outcome]]:
         """Each unit's position and outcome, as it finishes."""
         if self.count == 1 or len(units) == 1:
             for index, unit in enumerate(units):
-                yield index, compute(unit, self.device, self.run)
+                yield index, compute(unit, *self._context)
             return
         from dask.distributed import as_completed
 
         # Units are handed out one at a time, so that a long one never has others queued behind it.
-        client, waiting, positions = self._connect(), list(enumerate(units)), {}
+        client, waiting = self._connect(), list(enumerate(units))
+        positions: dict[Any, int] = {}
         running = as_completed(loop=client.loop)
         while waiting or positions:
             while waiting and len(positions) < self.count:
                 index, unit = waiting.pop(0)
-                future = client.submit(compute, unit, self.device, self.run, pure=False)
+                future = client.submit(compute, unit, *self._context, pure=False)
                 positions[future] = index
                 running.add(future)
             future = next(running)

@@ -8,8 +8,12 @@ from torch import Tensor, nn
 class Standardise(nn.Module):
     """Bytes to roughly zero mean and unit deviation, so that images can stay uint8 until they are used."""
 
+    def __init__(self, mean: float = 120.0, deviation: float = 64.0) -> None:
+        super().__init__()
+        self.mean, self.deviation = mean, deviation
+
     def forward(self, images: Tensor) -> Tensor:
-        return (images.float() - 120.0) / 64.0
+        return (images.float() - self.mean) / self.deviation
 
 
 def resnet26(width: int = 64, classes: int = 10) -> nn.Sequential:
@@ -17,9 +21,7 @@ def resnet26(width: int = 64, classes: int = 10) -> nn.Sequential:
 
     At the paper's width of 64 it has 8,064 normalisation parameters.
     """
-    stem = nn.Sequential(
-        nn.Conv2d(3, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
-    )
+    stem = nn.Sequential(nn.Conv2d(3, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True))
     return nn.Sequential(
         OrderedDict(
             pixels=Standardise(),

@@ -52,7 +52,7 @@ def fit(
         optimizer, lambda step: min(1, 5 * (step + 1) / steps, 1.25 * (1 - step / steps)) if anneal else 1
     )
     with seeded(seed), torch.enable_grad():
-        for _ in trange(epochs, desc="training", unit="epoch", delay=20, mininterval=5, leave=False):
+        for _ in trange(epochs, desc="training", unit="epoch", delay=20, mininterval=5, leave=False, position=0):
             order = torch.randperm(len(rows)).to(device)
             for part in parts:
                 inputs = rows.inputs(order[part]).to(device)

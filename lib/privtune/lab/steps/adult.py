@@ -31,16 +31,12 @@ def pretrain(data: DataHandle, epochs: int, network: int, device: torch.device) 
     }
 
 
-def last_layer_and_target(
-    data: DataHandle, weights: Weights, device: torch.device
-) -> tuple[KeyParameters, Domain]:
+def last_layer_and_target(data: DataHandle, weights: Weights, device: torch.device) -> tuple[KeyParameters, Domain]:
     target = _domains(data)[1]
     return KeyParameters(weights.load_into(mlp(target.x.shape[1], WIDTH)).to(device), "last"), target
 
 
-def split(
-    rows: int, seed: int, share: float = 0.5, fixed_holdout: bool = False
-) -> tuple[np.ndarray, np.ndarray]:
+def split(rows: int, seed: int, share: float = 0.5, fixed_holdout: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """Masks of the support and holdout rows. A larger `share` of support contains every smaller one.
 
     With `fixed_holdout`, every fourth row is the holdout for all seeds, and `share` is of the other rows.

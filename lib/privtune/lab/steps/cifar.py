@@ -20,16 +20,12 @@ def as_batch(images: np.ndarray) -> Tensor:
     return torch.from_numpy(np.array(images)).permute(0, 3, 1, 2)
 
 
-def pretrain(
-    data: DataHandle, width: int, rows: int, epochs: int, seed: int, device: torch.device
-) -> dict[str, Any]:
+def pretrain(data: DataHandle, width: int, rows: int, epochs: int, seed: int, device: torch.device) -> dict[str, Any]:
     """Train ResNet-26 on the first `rows` clean training images, and test it on the clean test images."""
     train, test = data.load()["train"], data.load()["test"]
     with seeded(seed):
         model = resnet26(width).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer = torch.optim.SGD(
-        model.parameters(), 0.2, momentum=0.9, nesterov=True, weight_decay=5e-4, fused=True
-    )
+    optimizer = torch.optim.SGD(model.parameters(), 0.2, momentum=0.9, nesterov=True, weight_decay=5e-4, fused=True)
     x, y = as_batch(train.x[:rows]), train.y[:rows]
     fit(model, x, y, optimizer, epochs=epochs, batch_size=128, seed=seed, anneal=True, augment=flip_and_shift)
     correct = predict(model.eval(), as_batch(test.x)).argmax(dim=1).numpy() == test.y
@@ -77,9 +73,7 @@ def adapt(
             "RS": lambda: pt.RandomSearch(keys, batch_size=batch_size, seed=seed),
         }[method]()
         holder = pt.DataHolder(keys, x, y, metric=metric, budget=queries, batch_stats=batch_stats)
-        path = pt.tune(
-            search, holder, checkpoints=[*watch, *(queries * n // 10 for n in range(11))]
-        ).snapshots
+        path = pt.tune(search, holder, checkpoints=[*watch, *(queries * n // 10 for n in range(11))]).snapshots
         result = {"spent": holder.spent, "layer_queries": getattr(search, "queries", None)}
         del holder  # and its cached activations
 
@@ -94,17 +88,13 @@ def adapt(
     return result | {
         "steps": list(path),
         "support_error": 100 * (1 - observer(thetas)[positions]),
-        "watched_error": [
-            100 * (1 - hits(deployed(path[n]), holdout_y).double().mean().item()) for n in watch
-        ],
+        "watched_error": [100 * (1 - hits(deployed(path[n]), holdout_y).double().mean().item()) for n in watch],
         "correct": hits(outputs, holdout_y),
         "in_top5": hits(outputs, holdout_y, 5),
     }
 
 
-def split(
-    data: DataHandle, corruption: str, support: int, holdout: int, seed: int
-) -> list[tuple[Tensor, Tensor]]:
+def split(data: DataHandle, corruption: str, support: int, holdout: int, seed: int) -> list[tuple[Tensor, Tensor]]:
     """Corrupted support and holdout images with their labels, from a pool of twice `holdout` rows.
 
     The pool's second half is the holdout for every seed, and `seed` draws the support set from the first.

@@ -1,0 +1,1 @@
+"""Measure what embeddings reveal of a private attribute, and search hyper-parameters against it."""

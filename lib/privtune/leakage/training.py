@@ -1,0 +1,127 @@
+"""Train an embedding network with its head, in stages that resume exactly."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from privtune.errors import TrialFailed
+from privtune.files import write_atomically
+from privtune.leakage.recipes import Recipe
+from privtune.leakage.risk import balanced_accuracy
+from privtune.models.training import flip_and_shift, predict, seeded
+from privtune.rows import batches
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The rate over a *full* training of `epochs`, so that a short trial is the start of a long one.
+
+    It warms up over the first 25th, and falls tenfold after each epoch in `drops`. The defaults are the authors'.
+    """
+
+    epochs: int = 120
+    drops: Sequence[int] = (35, 65, 95)
+
+    def factor(self, epoch: float) -> float:
+        return min(1.0, 25 * epoch / self.epochs) * 0.1 ** sum(epoch > drop for drop in self.drops)
+
+
+class Network(nn.Module):
+    """A `body` that embeds crops of `pixels`, and a `head` that classifies the embedding."""
+
+    def __init__(self, body: nn.Module, head: nn.Module, pixels: int) -> None:
+        super().__init__()
+        self.body, self.head, self.pixels = body, head, pixels
+
+    def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
+        return self.head(self.body(self._crop(images)), labels)
+
+    def embed(self, images: Tensor) -> Tensor:
+        """The embeddings of the centre crops, in eval mode."""
+        return predict(self.eval().body, self._crop(images))
+
+    def classify(self, embeddings: Tensor) -> np.ndarray:
+        return predict(self.eval().head, embeddings, batch_size=4096).argmax(dim=1).numpy()
+
+    def _crop(self, images: Tensor) -> Tensor:
+        margin = (images.shape[-1] - self.pixels) // 2
+        return images[:, :, margin : margin + self.pixels, margin : margin + self.pixels]
+
+
+def train(
+    network: Network,
+    images: Tensor,
+    labels: Tensor,
+    recipe: Recipe,
+    epochs: int,
+    schedule: Schedule,
+    seed: int,
+    folder: Path | None = None,
+) -> None:
+    """Take a newly built `network` through the first `epochs` of its `schedule`.
+
+    `images` are uint8 on the network's device, and larger than its crop. `folder` keeps the checkpoints of
+    this one training, and the latest that is usable is resumed. The result is the same with or without it.
+    """
+    optimizer = recipe.new_optimizer(network)
+    done = _resume(network, optimizer, folder, epochs) if folder else 0
+    parts, shift = batches(len(labels), recipe.batch_size), (images.shape[-1] - network.pixels) // 2
+    network.train()
+    for epoch in range(done, epochs):
+        with seeded(1000 * seed + epoch):
+            order, total = (
+                torch.randperm(len(labels)).to(images.device),
+                torch.zeros((), device=images.device),
+            )
+            for step, part in enumerate(parts, 1):
+                optimizer.param_groups[0]["lr"] = recipe.learning_rate * schedule.factor(epoch + step / len(parts))
+                y = labels[order[part]]
+                loss = recipe.loss_of(network(flip_and_shift(images[order[part]], shift), y), y)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                total += loss.detach()
+        if not total.isfinite():
+            raise TrialFailed("diverged")
+    if folder and done < epochs:
+        state = {f"network.{name}": value for name, value in network.state_dict().items()}
+        if epochs < schedule.epochs:
+            moments = optimizer.state_dict()["state"].items()
+            state |= {f"optimizer.{index}.{name}": value for index, each in moments for name, value in each.items()}
+        content = safetensors.torch.save({k: v.cpu().contiguous() for k, v in state.items()}, {"format": "1"})
+        write_atomically(folder / f"{epochs}.safetensors", content)
+    network.eval()
+
+
+def is_collapsed(guesses: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether a model gives one answer nearly always, or is within 2 points of chance in balanced accuracy.
+
+    Such a model leaks nothing for the worst of reasons, and would sit on every Pareto front.
+    """
+    one_answer = np.bincount(guesses).max() > 0.995 * len(guesses)
+    return bool(one_answer or balanced_accuracy(guesses, labels) < 1 / len(np.unique(labels)) + 0.02)
+
+
+def _resume(network: Network, optimizer: torch.optim.Optimizer, folder: Path, epochs: int) -> int:
+    for done in range(epochs, 0, -1):
+        try:
+            stored = safetensors.torch.load_file(folder / f"{done}.safetensors")
+        except (FileNotFoundError, SafetensorError):
+            continue
+        network.load_state_dict({k.removeprefix("network."): v for k, v in stored.items() if k.startswith("network.")})
+        parameters = list(network.parameters())
+        for key, value in stored.items():
+            if key.startswith("optimizer."):
+                _, index, name = key.split(".")
+                parameter = parameters[int(index)]
+                # A fused optimiser pairs a moment with its parameter by memory order, which the file does not keep.
+                laid_out = torch.empty_like(parameter).copy_(value) if value.ndim else value.to(parameter.device)
+                optimizer.state[parameter][name] = laid_out
+        return done
+    return 0
