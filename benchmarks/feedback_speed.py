@@ -80,13 +80,20 @@ def adult(data: Path | None = None, repeats: int = 11) -> None:
         "tuned": lambda: pt.DataHolder(keys, x, y, digits=None),
         "plain": lambda: plain_loop(keys, x, y, lambda out, y: ((out[:, 0] > 0) == y).double().mean()),
     }
-    report(f"1,000 queries on {len(x):,} rows", [race(lambda: pt.PPS(keys, batch_size=10), 1000, 1, builders) for _ in range(repeats)])
+    report(
+        f"1,000 queries on {len(x):,} rows",
+        [race(lambda: pt.PPS(keys, batch_size=10), 1000, 1, builders) for _ in range(repeats)],
+    )
 
 
 @app.command()
 def sweep(rows: int = 16, width: int = 64, repeats: int = 1) -> None:
     """One LCPS sweep of ResNet-26's normalisation layers. Time does not depend on the pixels, so they are random."""
-    keys, x, y = pt.KeyParameters(resnet26(width), "norm"), torch.randint(256, (rows, 3, 32, 32)), torch.arange(rows) % 10
+    keys, x, y = (
+        pt.KeyParameters(resnet26(width), "norm"),
+        torch.randint(256, (rows, 3, 32, 32)),
+        torch.arange(rows) % 10,
+    )
 
     def likelihood(outputs: Tensor, labels: Tensor) -> Tensor:  # unlike accuracy, it shows any difference
         return -nn.functional.cross_entropy(outputs, labels)
@@ -96,7 +103,10 @@ def sweep(rows: int = 16, width: int = 64, repeats: int = 1) -> None:
         "plain": lambda: plain_loop(keys, x, y, likelihood, batch_stats=True),
     }
     queries = sum(pt.LCPS(keys).units)
-    report(f"{queries} queries on {rows} images", [race(lambda: pt.LCPS(keys), queries, 30, builders) for _ in range(repeats)])
+    report(
+        f"{queries} queries on {rows} images",
+        [race(lambda: pt.LCPS(keys), queries, 30, builders) for _ in range(repeats)],
+    )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,94 @@
+import json
+import subprocess
+import sys
+
+import nbformat
+import pytest
+
+from conftest import ROOT
+from privtune import cli
+from privtune.lab import runner
+from test_adult import PLAIN, read
+
+
+@pytest.fixture
+def privtune(monkeypatch, capsys):
+    """Run the command in this process, and return its exit status or message, and what it printed."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["privtune", *map(str, words)])
+        with pytest.raises(SystemExit) as caught:
+            cli.main()
+        return caught.value.code, capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run --profile huge", "Unknown profile 'huge'. Choose from: quick, laptop, paper"),
+        ("run --only 02,77", "Unknown notebook '77'. Choose from: 01_toy_gaussians"),
+        ("run --device cuda:99", "not available"),
+        ("run --workers 0", "1 or more"),
+        ("run --adopt", "needs --verify"),
+        ("run --fresh --verify", "Use one of them"),
+        ("run --update-notebooks", "--profile laptop"),
+        ("data mnist", "Unknown data set 'mnist'"),
+        ("data adult", "Missing adult.data and adult.test"),
+    ],
+)
+def test_bad_input_gets_one_message(privtune, words, message):
+    status, output = privtune(*words.split())
+    assert message in status and output == ""
+
+
+def test_notebooks_are_chosen_by_number_or_name():
+    assert [path.stem[:2] for path in runner.select("3, 01_toy_gaussians,notebooks/02_adult.ipynb,03")] == [
+        "01",
+        "02",
+        "03",
+    ]
+
+
+def test_data_prints_json(privtune, tmp_path):
+    expected = read(tmp_path, PLAIN).fingerprint
+    status, output = privtune("data", "adult", "--data", tmp_path, "--json")
+    summary = json.loads(output)
+    assert (status, summary["rows"], summary["classes"], summary["fingerprint"]) == (
+        0,
+        6,
+        {"<=50K": 4, ">50K": 2},
+        expected,
+    )
+
+
+def test_failing_notebooks_do_not_stop_the_others(privtune, tmp_path, monkeypatch):
+    for name, code in (
+        ("01_raises", "1 / 0"),
+        ("02_dies", "import os; os._exit(1)"),
+        ("03_fine", "print('hello', profile)"),
+    ):
+        cells = [
+            nbformat.v4.new_code_cell("profile = None", metadata={"tags": ["parameters"]}),
+            nbformat.v4.new_code_cell(code),
+        ]
+        kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
+        nbformat.write(
+            nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), tmp_path / f"{name}.ipynb"
+        )
+    monkeypatch.setattr(runner, "notebooks_folder", lambda: tmp_path)
+    status, output = privtune("run", "--out", tmp_path / "out")
+    summary = " ".join(output.partition("Summary")[2].split())
+    assert status == 1 and "hello quick" in output
+    assert all(text in summary for text in ("FAILED 01_raises", "ZeroDivisionError", "FAILED 02_dies", "ok 03_fine"))
+
+
+def test_run_all_works_from_another_folder_and_passes_on_failure(tmp_path):
+    done = subprocess.run(
+        ["env", f"PYTHON={sys.executable}", ROOT / "run_all.sh", "--profile", "huge"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and done.stderr == "Error: Unknown profile 'huge'. Choose from: quick, laptop, paper.\n"

@@ -1,0 +1,79 @@
+import json
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+
+import privtune as pt
+from conftest import ROOT
+from privtune.data.vocabulary import token_count
+from privtune.lab.steps.adult import WIDTH
+from privtune.models import TextCNN, fit, flip_and_shift, mlp, resnet26
+
+
+def sizes(number, profile):
+    """A notebook's own settings for a profile, from its cell of sizes."""
+    from privtune.data.corruptions import CORRUPTIONS
+
+    cells = json.loads(next((ROOT / "notebooks").glob(f"{number}_*.ipynb")).read_text())["cells"]
+    source = next("".join(cell["source"]) for cell in cells if "lab.sizes(" in "".join(cell["source"]))
+    names = {"lab": type("Lab", (), {"sizes": dict}), "CORRUPTIONS": CORRUPTIONS}
+    exec(source, names)
+    return names["size"][profile]
+
+
+def test_the_paper_profile_has_the_papers_sizes():
+    cifar = sizes("05", "paper")
+    model = resnet26(cifar["training"]["width"])
+    assert len(pt.KeyParameters(model, "norm")) == 8064
+    assert sum(isinstance(m, nn.Linear) or getattr(m, "kernel_size", 0) == (3, 3) for m in model.modules()) == 26
+    assert cifar["queries"] == {"LCPS": 1000, "PPS": 3000, "RS": 3000}
+    assert (cifar["rows"]["support"], cifar["rows"]["holdout"], len(cifar["duel"])) == (5000, 5000, 15)
+    assert len(pt.KeyParameters(mlp(66, WIDTH), "last")) == 80
+    assert (sizes("03", "paper")["runs"], sizes("06", "paper")["visda"]["queries"]) == (100, 4000)
+
+
+@pytest.mark.parametrize("profile", ["quick", "laptop", "paper"])
+def test_the_ablations_share_notebook_05s_network_and_rows(profile):
+    first, second = sizes("05", profile), sizes("06", profile)
+    assert all(first[name] == second[name] for name in ("images", "training", "rows", "watch", "seeds"))
+
+
+def paper_network(name):
+    if name == "adult":
+        return mlp(66, WIDTH), "last", torch.randn(4, 66)
+    if name == "amazon":
+        shape = sizes("04", "paper")["shape"]
+        model = TextCNN(token_count(shape["words"]), shape["width"], shape["filters"])
+        return model, "embedding", torch.randint(shape["words"], (4, shape["length"]))
+    if name == "cifar":
+        return resnet26(sizes("05", "paper")["training"]["width"]), "norm", torch.randint(256, (4, 3, 32, 32))
+    pixels = sizes("06", "paper")["visda"]["pixels"]
+    return torchvision.models.resnet50(num_classes=12), "norm", torch.randn(2, 3, pixels, pixels)
+
+
+@pytest.mark.parametrize("name", ["adult", "amazon", "cifar", "visda"])
+def test_each_network_of_the_paper_profile_takes_a_step(name):
+    model, select, x = paper_network(name)
+    y, untrained = torch.arange(len(x)) % 2, pt.KeyParameters(model, select).vector()
+    fit(model, x, y, torch.optim.SGD(model.parameters(), 1e-3), epochs=1, batch_size=4)
+    keys = pt.KeyParameters(model, select)
+    statistics = len(x) if select == "norm" else None
+    holder = pt.DataHolder(keys, x, y, metric=lambda out, _: out.mean(), digits=None, batch_stats=statistics, budget=2)
+    run = pt.tune(pt.LCPS(keys), holder)
+    assert not torch.equal(untrained, keys.vector()) and not torch.equal(keys.vector(), run.theta)
+
+
+def test_padding_is_not_a_word():
+    model, tokens = TextCNN(10, 4, 3).eval(), torch.tensor([[3, 4, 5, 0, 0, 0]])
+    before = model(tokens)
+    model.embedding.weight.data[0] += 5
+    assert torch.equal(model(tokens), before)
+
+
+def test_augmentation_mirrors_and_shifts_each_image_by_itself():
+    images = torch.zeros(400, 3, 9, 9, dtype=torch.uint8)
+    images[:, :, 4, 2] = 1
+    places = {tuple(image[0].nonzero()[0].tolist()) for image in flip_and_shift(images, shift=1)}
+    assert places == {(row, column) for row in (3, 4, 5) for column in (1, 2, 3, 5, 6, 7)}
