@@ -42,6 +42,7 @@ FORMS = {
     "title and blank rows": "Census, 1994\n\n" + HEADER + PLAIN.replace("\n", "\n,,,\n"),
     "windows": "\ufeff" + PLAIN.replace("\n", "\r\n"),
     "semicolons": PLAIN.replace(", ", ";").replace("120500", "120.500").replace(";45;", ";45,0;"),
+    "exponents": PLAIN.replace("98000", "9.8E+04"),
     "tabs": PLAIN.replace(", ", "\t"),
     "quoted": "".join('"' + row.replace(", ", '","') + '"\n' for row in ROWS),
     "case and empty cells": PLAIN.upper().replace("?", ""),
@@ -71,6 +72,7 @@ def test_the_fingerprint_notices_one_value(tmp_path):
     [
         (PLAIN[:-30], r"adult\.data, line 3: \d+ values instead of 15"),
         (PLAIN.replace("58", "old"), "line 2: age is 'old'"),
+        (PLAIN.replace("58", "#DIV/0!"), "line 2: age is '#DIV/0!'"),
         (PLAIN.replace("31, ", "thirty, "), "line 1: age is 'thirty'"),
         (PLAIN.replace("Masters, ", ""), "line 1: 14 values"),
         (PLAIN.replace(">50K", "rich"), "line 1: income is 'rich'"),

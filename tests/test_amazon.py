@@ -41,6 +41,7 @@ FORMS = {
     "2015.tsv": ("id\tstar_rating\treview_body\n" + "".join(f"1\t{r}\t{t}\n" for r, t in REVIEWS)).encode(),
     "two columns.tsv": ("star_rating\treview_body\n" + "".join(f"{r}\t{t}\n" for r, t in REVIEWS)).encode(),
     "spreadsheet.tsv": table("\t").replace("Café strap:", '"Café\nstrap:').replace("fit", 'fit"').encode("utf-16"),
+    "decomposed accents.csv": table().replace("é", "e\N{COMBINING ACUTE ACCENT}").encode(),
     "plain.csv": table().encode(),
     "windows.csv": table(";", "My reviews\n\n").encode("cp1252"),
 }

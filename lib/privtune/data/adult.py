@@ -12,7 +12,7 @@ from torch import Tensor
 
 from privtune.data.base import Data, Part
 from privtune.data.download import Remote, download
-from privtune.data.text_files import column_name, read_lines, read_rows
+from privtune.data.text_files import column_name, read_lines, read_rows, whole_number
 from privtune.errors import InputError
 
 REMOTE = Remote(
@@ -108,7 +108,7 @@ def _people(path: Path, member: str | None) -> Iterator[list[str | int]]:
         if header := _header(cells):
             positions = header
             continue
-        if cells[0].startswith(("|", "#")):  # adult.test's first line, where the two files were joined
+        if cells[0].startswith("|") and not any(cells[1:]):  # adult.test's first line, where the two files were joined
             continue
         if len(cells) <= max(positions):
             raise InputError(
@@ -143,8 +143,8 @@ def _value(name: str, text: str) -> str | int:
         # Every number here is whole, so three digits after a mark are thousands, and zeros are decimals.
         if re.fullmatch(r"\d{1,3}([,.'\s]\d{3})+", text) and name in ("fnlwgt", "capitalgain", "capitalloss"):
             return int(re.sub(r"\D", "", text))
-        if match := re.fullmatch(r"(\d+)[.,]0+", text):
-            return int(match[1])
+        if (number := whole_number(text)) is not None:
+            return number
         raise ValueError(f"{name} is '{text}', not a whole number")
     if name == "income":
         if (label := text.upper().replace(" ", "").rstrip(".")) not in CLASSES:

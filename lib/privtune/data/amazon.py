@@ -4,6 +4,7 @@ import html
 import json
 import re
 import sqlite3
+import unicodedata
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import chain, islice
@@ -14,7 +15,7 @@ import numpy as np
 
 from privtune.data.base import Data, Part
 from privtune.data.download import Remote, download
-from privtune.data.text_files import column_name, read_lines, read_rows
+from privtune.data.text_files import column_name, read_lines, read_rows, whole_number
 from privtune.errors import InputError
 
 REMOTES = {
@@ -97,7 +98,7 @@ def _reviews(path: Path) -> Iterator[Review]:
     lines = read_lines(path)
     top = list(islice(lines, 50))
     lines = chain(top, lines)
-    if "".join(top).lstrip().startswith("{"):
+    if re.search(r"\.(jsonl?|ndjson)(\.gz)?$", path.name.lower()) or "".join(top).lstrip().startswith("{"):
         return _json_lines(lines, path)
     if any(line.lstrip().startswith("review/score:") for line in top):
         return _blocks(lines)
@@ -161,11 +162,12 @@ def _database(path: Path) -> Iterator[Review]:
 
 
 def _words(text: Any) -> str:
-    plain = html.unescape(re.sub(r"<br\s*/?>", " ", "" if text is None else str(text), flags=re.IGNORECASE))
+    text = None if text is None else unicodedata.normalize("NFC", str(text))  # JSON may escape its accents
+    plain = html.unescape(re.sub(r"<br\s*/?>", " ", text or "", flags=re.IGNORECASE))
     return " ".join(re.findall(r"\w+(?:'\w+)?", plain.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")))
 
 
 def _stars(rating: Any, where: str) -> int:
-    if match := re.fullmatch(r"([1-5])([.,]0*)?", str(rating).strip()):
-        return int(match[1])
+    if (stars := whole_number(str(rating).strip())) and stars <= len(CLASSES):
+        return stars
     raise InputError(f"{where}: the rating is '{rating}', not a whole number from 1 to 5. Repair or remove it.")

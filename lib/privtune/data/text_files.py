@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import re
+import unicodedata
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -32,7 +33,8 @@ def read_lines(path: Path, member: str | None = None) -> Iterator[str]:
             start = raw.read(2)
             raw.seek(0)
             encoding = "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-            yield from io.TextIOWrapper(raw, encoding, errors="windows")
+            for line in io.TextIOWrapper(raw, encoding, errors="windows"):
+                yield unicodedata.normalize("NFC", line)
     except (EOFError, KeyError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error):
         raise InputError(f"{path} is cut short or damaged. Delete it and get it again.") from None
 
@@ -49,6 +51,16 @@ def _open(path: Path, member: str | None) -> IO[bytes]:
 def column_name(text: str) -> str:
     """A header cell without its case, spaces and punctuation."""
     return re.sub(r"[^a-z0-9]", "", text.lower())
+
+
+def whole_number(text: str) -> int | None:
+    """The whole number written as 5, 5.0, 5,0 or 5E+00, or None."""
+    if (
+        re.fullmatch(r"\d{1,15}([.,]\d*)?([eE]\+?\d{1,2})?", text)
+        and (value := float(text.replace(",", "."))).is_integer()
+    ):
+        return int(value)
+    return None
 
 
 def read_rows(
