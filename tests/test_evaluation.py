@@ -8,6 +8,7 @@ import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import prune
 
 import privtune as pt
 from privtune.models import TextCNN, mlp, resnet26, seeded
@@ -100,6 +101,19 @@ def test_forward_hooks_still_run(where):
     assert_like_plain(pt.KeyParameters(model, "last"), torch.randn(30, 4), [None, None])
 
 
+class Borrower(nn.Linear):
+    """Reads another layer's weight through a reference that torch does not know of."""
+
+    def forward(self, x):
+        return x * self.borrowed[0].weight.sum() if x.sum() < 1e9 else x
+
+
+def test_a_use_that_the_trace_cannot_see():
+    model = nn.Sequential(Borrower(4, 4), nn.Linear(4, 3))
+    model[0].borrowed = [model[1]]
+    assert_like_plain(pt.KeyParameters(model, "last"), torch.randn(9, 4), [None, None])
+
+
 class NeedsDefaultLayout(nn.Module):
     def __init__(self):
         super().__init__()
@@ -118,9 +132,12 @@ class NeedsDefaultLayout(nn.Module):
         (lambda: nn.Sequential(nn.Linear(4, 3), nn.LogSoftmax(1)), "last", torch.randn(9, 4)),
         (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), "norm", torch.randn(9, 5, 4)),
         (lambda: TextCNN(20, 4, 3), "embedding", torch.randint(20, (9, 7))),
+        (lambda: prune.l1_unstructured(nn.Linear(4, 3), "weight", 0.5), "last", torch.randn(9, 4)),
+        (lambda: torch.jit.script(mlp(4, 3)), "last", torch.randn(9, 4)),
         (NeedsDefaultLayout, "*", torch.randn(9, 3, 4, 4)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_other_kinds_of_model(build, select, x):
     assert_like_plain(pt.KeyParameters(build(), select), x, [None, 1, 0, 2])
 

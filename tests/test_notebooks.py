@@ -4,6 +4,7 @@ import re
 
 import nbformat
 import pandas as pd
+import papermill
 import pytest
 
 from conftest import ROOT
@@ -66,3 +67,14 @@ def test_the_committed_outputs_are_a_rerun_without_data(path):
 def test_the_committed_records_are_whole_and_from_real_data():
     paths = list((LAPTOP / "records").rglob("*.json"))
     assert paths and all(read_record(path).intact and '"stand_in": true' not in path.read_text() for path in paths)
+
+
+def test_a_changed_setting_without_data_names_the_file_and_suggests_quick(tmp_path):
+    original = (ROOT / "notebooks" / "02_adult.ipynb").read_text()
+    changed = original.replace(r"\"queries\": 1000", r"\"queries\": 900")
+    assert changed != original
+    (tmp_path / "02_adult.ipynb").write_text(changed)
+    with pytest.raises(papermill.PapermillExecutionError) as caught:
+        runner.store_outputs(tmp_path / "02_adult.ipynb")
+    assert caught.value.ename == "MissingData"
+    assert "adult.data" in caught.value.evalue and "quick" in caught.value.evalue

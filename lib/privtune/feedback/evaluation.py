@@ -32,10 +32,8 @@ class Evaluator:
         probe = self._inputs(slice(_PROBE_ROWS))
         activation_bytes, output_bytes = self._prepare(probe, batch_stats is not None)
 
-        uses, parameters = self._program.first_uses(), keys.parameters(self._model)
-        starts = [uses.get(id(parameter), self._program.end) for parameter in parameters]
-        self._cuts = sorted(set(starts))
-        self._start_of = torch.tensor(starts).repeat_interleave(torch.tensor([p.numel() for p in parameters]))
+        self._cuts = self._start_of.unique().tolist()
+        parameters = keys.parameters(self._model)
         self._slices = {id(p): part for p, part in zip(parameters, keys.layers.values(), strict=True)}
         self._linear = self._program.closing_linear()
 
@@ -67,9 +65,7 @@ class Evaluator:
         for depth in DEPTHS:
             self._copy_model(batch_stats)
             try:
-                self._program = Program(self._model, depth)
-                self._flat.copy_(moved)
-                found = main_output(self._program.rehearse(self._laid_out(probe)))
+                found = self._trace(depth, probe, moved)
                 if depth == 0 or torch.allclose(found, expected, rtol=1e-5, atol=1e-7):
                     break
             except Exception:
@@ -78,6 +74,22 @@ class Evaluator:
         if depth != DEPTHS[0]:  # code that tracing did not see may write in place for some inputs only
             self._program.overwriting = set(range(self._program.end))
         return largest, expected.nbytes
+
+    def _trace(self, depth: float, probe: Tensor, moved: Tensor) -> Tensor:
+        """Trace the working copy, find the step at which each key value is first used, and run the probe.
+
+        Each value of `moved` is loaded only at that step, so a use that the trace missed gives a wrong output.
+        """
+        self._program = Program(self._model, depth)
+        uses, parameters = self._program.first_uses(), self._keys.parameters(self._model)
+        starts = [uses.get(id(parameter), self._program.end) if depth else 0 for parameter in parameters]
+        self._start_of = torch.tensor(starts).repeat_interleave(torch.tensor([p.numel() for p in parameters]))
+
+        def load(position: int) -> None:
+            if position in starts:
+                self._flat.copy_(torch.where(self._start_of <= position, moved, self._loaded))
+
+        return main_output(self._program.rehearse(self._laid_out(probe), load))
 
     def _plain_pass(self, probe: Tensor, theta: Tensor, batch_stats: bool) -> tuple[Tensor, int]:
         self._copy_model(batch_stats)
@@ -95,7 +107,7 @@ class Evaluator:
 
     def _copy_model(self, batch_stats: bool) -> None:
         """Take a new working copy whose key parameters are views of one vector, so a candidate loads in one step."""
-        self._model = copy.deepcopy(self._keys.model).to(self._device).requires_grad_(False)
+        self._model = copy.deepcopy(self._keys.model).to(self._device)
         if batch_stats:
             use_batch_statistics(self._model)
         if self._channels_last:

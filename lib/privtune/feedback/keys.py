@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from privtune.errors import InputError
-from privtune.feedback.program import execution_order
+from privtune.feedback.program import execution_order, tensors
 
 _NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 
@@ -25,7 +25,7 @@ class KeyParameters:
     def __init__(self, model: nn.Module, select: str | Sequence[str] = "last") -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-        self.model = copy.deepcopy(model).eval()
+        self.model = _copied(model).eval()
         selectors = [select] if isinstance(select, str) else list(select)
         if not selectors:
             raise InputError("No key parameters were selected. Use 'last', 'norm', or a list of names or globs.")
@@ -47,7 +47,8 @@ class KeyParameters:
 
     def parameters(self, model: nn.Module | None = None) -> list[nn.Parameter]:
         """The chosen tensors of the model, or of a copy of it."""
-        return [(self.model if model is None else model).get_parameter(name) for name in self.layers]
+        named = dict((self.model if model is None else model).named_parameters())
+        return [named[name] for name in self.layers]
 
     def vector(self, model: nn.Module | None = None) -> Tensor:
         """The chosen values of the model, or of a copy of it, as a new tensor [d]."""
@@ -63,6 +64,12 @@ class KeyParameters:
             for parameter, part in zip(self.parameters(model), self.layers.values(), strict=True):
                 parameter.copy_(theta[part].reshape(parameter.shape))
         return model
+
+
+def _copied(model: nn.Module) -> nn.Module:
+    """A deep copy. Pruning and weight_norm leave computed tensors on a module, which deepcopy alone refuses."""
+    kept = (tensor for module in model.modules() for tensor in tensors(vars(module)))
+    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf})
 
 
 def _select(model: nn.Module, selector: str) -> list[nn.Parameter]:
@@ -84,10 +91,10 @@ def _select(model: nn.Module, selector: str) -> list[nn.Parameter]:
 
 def _last_layer(model: nn.Module) -> list[nn.Parameter]:
     """The parameters of the layer that runs last, which need not be the one that was declared last."""
-    names = execution_order(model)
+    names = execution_order(model) or [name for name, _ in model.named_parameters()]
     if not names:
         return []
     # A parametrised layer, as under weight_norm, keeps its weight in a submodule.
     owner = names[-1].rpartition(".")[0].partition("parametrizations")[0].rstrip(".")
-    layer = model.get_submodule(owner)
+    layer = dict(model.named_modules(remove_duplicate=False))[owner]
     return list(layer.parameters(recurse=hasattr(layer, "parametrizations")))

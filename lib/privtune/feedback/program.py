@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -61,10 +61,11 @@ class Program:
     def finish(self, state: State, start: int) -> Any:
         return fx.node.map_arg(self._output.args[0], self.advance(state, start, self.end).__getitem__)
 
-    def rehearse(self, inputs: Tensor) -> Any:
+    def rehearse(self, inputs: Tensor, before_step: Callable[[int], object]) -> Any:
         """Run once from start to end, and note where an in-place step would spoil a stored state."""
         state, seen = self.enter(inputs.clone()), []
         for position in range(self.end):
+            before_step(position)
             seen += [(position, tensor, tensor._version) for tensor in tensors(state)]
             state = self.advance(state, position, position + 1)
         self.overwriting = {position for position, tensor, version in seen if tensor._version != version}

@@ -41,7 +41,8 @@ class Experiments:
         gone = list(dict.fromkeys(each.digest for each in weights if not self._file(each.digest)))
         if gone:
             print(f"Training {len(gone)} network(s) again, because their weights are not stored.")
-            for index, (_, content) in self.workers.map(self._ready([self._makers[name] for name in gone])):
+            trained = self.workers.map(self._ready([self._makers[name] for name in gone]))
+            for index, (_, content) in tqdm(trained, "training again", len(gone), unit="network", mininterval=2):
                 self.store.save_weights(gone[index], content or b"", publish=False)
         return [replace(each, path=self._file(each.digest)) for each in weights]
 

@@ -99,7 +99,7 @@ def _helpers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
         ):
             raise InputError(
                 f"{function.__name__} reads '{name}' from outside itself, so its records would not notice a "
-                f"change to it. Pass '{name}' as an argument."
+                f"change to it. Pass '{name}' as an argument, or define it inside."
             )
 
 
