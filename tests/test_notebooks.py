@@ -21,7 +21,12 @@ RESULTS = {
     "06_layerwise_ablations": "feedback-fig6c feedback-fig9 feedback-b4 feedback-visda",
     "07_fairface_adversary": "leakage-fig2a leakage-fig2b",
     "08_fairface_search": "leakage-fig3",
+    "09_fairface_defences": "leakage-table2 leakage-table3 leakage-fig7 leakage-fig8",
     "10_fairface_hyperparameters": "leakage-fig4 leakage-fig5a leakage-fig5b leakage-fig6",
+    "11_fairface_inception_resnet": "leakage-table4",
+    "12_celeba": "leakage-table5",
+    "13_guided_search": "beyond-guided",
+    "14_stronger_adversaries": "beyond-audit",
 }
 LAPTOP = ROOT / "results" / "laptop"
 PUBLISHED = set(pd.read_csv(LAPTOP / "claims.csv").notebook)

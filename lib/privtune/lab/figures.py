@@ -25,7 +25,18 @@ COLOURS = {
     "BN": "#56b4e9",
     "Tent": "#cc79a7",
     "ablation": "#d55e00",  # a method with one of its parts taken out
+    "Guided": "#882255",
+    "no query": "#ddaa33",  # guided search's directions, mixed evenly
+    "CMA-ES": "#332288",
+    "HPO": "#000000",
+    "Noisy": "#8c8c8c",
+    "DL": "#e69f00",
+    "ARL": "#009e73",
+    "DP": "#0072b2",
+    "S-DP": "#56b4e9",
     "MO-HPO": "#d55e00",
+    "MO-HPO+DP": "#cc79a7",
+    "LEACE": "#332288",
     "trial": "#0072b2",
     "support": "#332288",
     "holdout": "#aa4499",
