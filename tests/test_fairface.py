@@ -78,7 +78,7 @@ def test_damage_is_named(folder):
     (folder / "fairface_label_val.csv").write_text(LABELS.format("val").replace("Black", "Blck"))
     with pytest.raises(InputError, match="line 5: race is 'Blck'"):
         check(folder)
-    next(folder.glob("*.zip")).write_bytes(b"<html>")
+    next(folder.glob("*.zip")).write_bytes(b"PK\x03\x04")
     with pytest.raises(InputError, match="cut short or damaged"):
         check(folder)
     (folder / "fairface_label_val.csv").unlink()

@@ -1,11 +1,7 @@
 """FairFace (Kärkkäinen and Joo, 2021; CC BY 4.0), from the official zip or folders, or Hugging Face's parquet files."""
 
 import re
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -14,7 +10,7 @@ from PIL import Image
 
 from privtune.data.base import Data, Part
 from privtune.data.download import Remote, download
-from privtune.data.images import decode, parquet_rows, unbroken
+from privtune.data.images import decode, parquet_rows, stored_files, unbroken
 from privtune.data.text_files import column_name, read_lines, read_rows
 from privtune.errors import InputError, MissingData
 
@@ -130,27 +126,15 @@ def _listed(folder: Path, split: str) -> Iterator[Face]:
     header = [column_name(cell) for cell in next(rows, (0, []))[1]]
     if not header:
         raise InputError(f"{table} needs the columns {', '.join(columns)}. Get it again.")
-    try:
-        with ExitStack() as stack:
-            readers: dict[str, Callable[[], bytes]]
-            if place.is_dir():
-                readers = {_short(path.as_posix()): path.read_bytes for path in (place / split).iterdir()}
-            else:
-                archive = stack.enter_context(zipfile.ZipFile(place))
-                readers = {_short(name): partial(archive.read, name) for name in archive.namelist()}
-            for line, cells in rows:
-                if len(cells) <= max(map(header.index, columns)):
-                    raise InputError(
-                        f"{table}, line {line}: {len(cells)} values under {len(header)} headings. Repair it."
-                    )
-                name, *labels = (cells[header.index(column)] for column in columns)
-                if reader := readers.get(_short(name)):
-                    classes = [
-                        _class(a, text, f"{table}, line {line}") for a, text in zip(ATTRIBUTES, labels, strict=True)
-                    ]
-                    yield f"{name} in {place}", reader(), classes
-    except (zipfile.BadZipFile, zlib.error):
-        raise InputError(f"{place} is cut short or damaged. Delete it and get it again.") from None
+    with stored_files(place / split if place.is_dir() else place) as files:
+        readers = {_short(name): reader for name, reader in files.items()}
+        for line, cells in rows:
+            if len(cells) <= max(map(header.index, columns)):
+                raise InputError(f"{table}, line {line}: {len(cells)} values under {len(header)} headings. Repair it.")
+            name, *labels = (cells[header.index(column)] for column in columns)
+            if reader := readers.get(_short(name)):
+                classes = [_class(a, text, f"{table}, line {line}") for a, text in zip(ATTRIBUTES, labels, strict=True)]
+                yield f"{name} in {place}", reader(), classes
 
 
 def _short(name: str) -> str:

@@ -1,7 +1,11 @@
 """Read and decode images, and make stand-in images from scikit-learn's digits."""
 
 import io
-from collections.abc import Iterator
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +15,7 @@ from PIL import Image
 from pyarrow.parquet import ParquetFile
 
 from privtune.data.base import Part
+from privtune.data.download import is_web_page
 from privtune.errors import InputError
 
 
@@ -21,6 +26,20 @@ def decode(source: bytes | Path, where: str) -> Image.Image:
             return image.convert("RGB")
     except (OSError, SyntaxError):
         raise InputError(f"{where} is not a readable image. Replace it, or get the data set again.") from None
+
+
+@contextmanager
+def stored_files(place: Path) -> Iterator[dict[str, Callable[[], bytes]]]:
+    """What is in a zip or directly in a folder: the path of each file, and a function that reads it."""
+    if place.is_dir():
+        yield {path.as_posix(): path.read_bytes for path in place.iterdir()}
+        return
+    try:
+        with zipfile.ZipFile(place) as archive:
+            yield {name: partial(archive.read, name) for name in archive.namelist()}
+    except (zipfile.BadZipFile, zlib.error):
+        fault = "a web page, saved in place of the zip" if is_web_page(place) else "cut short or damaged"
+        raise InputError(f"{place} is {fault}. Delete it and get it again.") from None
 
 
 def parquet_rows(path: Path, image: str, labels: list[str]) -> Iterator[tuple[str, bytes, dict[str, Any]]]:
