@@ -65,7 +65,7 @@ def read(folder: Path, size: int = 64, train: int | None = None, validation: int
             pixels = np.empty((len(numbers), size, size, 3), np.uint8)
             for row, name in enumerate(names[number] for number in numbers):
                 image = decode(files[name](), f"{Path(name).name} in {place}")
-                pixels[row] = ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS)
+                pixels[row] = np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS))
             parts[split] = _part(pixels, np.array([labels[number] for number in numbers], np.int64).reshape(-1, 3).T)
     return Data(parts, ATTRIBUTES["gender"], ATTRIBUTES)
 
@@ -154,12 +154,19 @@ def _lines(table: Path) -> Iterator[str]:
         yield line if re.search(r"[,;\t|]", line.rstrip()) else ",".join(line.split())
 
 
+def _starts_partitions(cells: list[str]) -> bool:
+    return len(cells) > 1 and (bool(_number(cells[0])) or "partition" in map(column_name, cells))
+
+
 def _partitions(table: Path) -> list[list[int]]:
     parts: list[list[int]] = [[], [], []]
-    for line, cells in read_rows(_lines(table), lambda row: len(row) > 1 and any(map(_number, row)), str(table)):
-        # The official file has no header, so the image is known by its name, in whichever column it is.
-        image, *others = sorted(filter(None, cells), key=lambda cell: not cell.lower().endswith(("jpg", "png")))
-        number, part = _number(image), whole_number(others[-1]) if others else None
+    columns = [0, 1]  # the official file has no header
+    for line, cells in read_rows(_lines(table), _starts_partitions, str(table)):
+        if "partition" in (header := [column_name(cell) for cell in cells]):
+            columns = [next((header.index(n) for n in _ID_COLUMNS if n in header), 0), header.index("partition")]
+            continue
+        image, value = (cells[column] if column < len(cells) else "" for column in columns)
+        number, part = _number(image), whole_number(value)
         if number is None or part is None or part > 2:
             raise InputError(f"{table}, line {line}: expected an image and 0, 1 or 2. Repair it, or delete the file.")
         parts[part].append(number)
