@@ -1,10 +1,13 @@
 """The data holder: it keeps the data, and answers candidates with rounded scores until its budget is spent."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from privtune.checks import whole
@@ -13,6 +16,7 @@ from privtune.errors import BudgetExhausted, InputError
 from privtune.feedback.batch_statistics import write_statistics
 from privtune.feedback.evaluation import Evaluator
 from privtune.feedback.keys import KeyParameters
+from privtune.feedback.ledger import Ledger, bits_per_score, locked
 from privtune.feedback.metrics import build_metric
 from privtune.rows import Rows
 
@@ -43,9 +47,9 @@ class DataHolder:
         device: str | torch.device | None = None,
         memory: int = 2**31,
     ) -> None:
-        self.keys, self.spent = keys, 0
+        self.keys, self.spent, self._ledger = keys, 0, Ledger()
         self.budget = None if budget is None else whole("budget", budget, 0)
-        self.digits = None if digits is None else whole("digits", digits)
+        self._digits = None if digits is None else whole("digits", digits)
         self.batch_stats = None if batch_stats is None else whole("batch_stats", batch_stats, 2)
         first = keys.parameters()[0]
         self.device, self._dtype = first.device if device is None else resolve_device(device), first.dtype
@@ -53,19 +57,31 @@ class DataHolder:
         labels = self._rows.y.to(self.device)
         groups = None if groups is None else self._rows.column(groups, "group values").to(self.device)
         self._several = isinstance(metric, list | tuple)
-        self._metrics = [build_metric(each, labels, groups) for each in (metric if self._several else [metric])]
+        metrics = metric if self._several else [metric]
+        self._metrics = [build_metric(each, labels, groups) for each in metrics]
+        self._bits_per_query = sum(bits_per_score(each, len(self._rows), self._digits) for each in metrics)
         if not self._metrics:
             raise InputError("The list of metrics is empty. Name at least one, such as 'accuracy'.")
         self._evaluator = Evaluator(keys, self._rows, self.device, self.batch_stats, whole("memory", memory))
 
     @property
+    def digits(self) -> int | None:
+        """Fixed for the holder's life, because `bits` depends on it."""
+        return self._digits
+
+    @property
+    def bits(self) -> float:
+        """The most that all answers so far could have told a provider who knew only the number of rows."""
+        return self._ledger.bits + (self.spent - self._ledger.queries) * self._bits_per_query
+
+    @property
     def remaining(self) -> int | None:
-        return None if self.budget is None else self.budget - self.spent
+        return None if self.budget is None else max(self.budget - self.spent, 0)
 
     def __call__(self, candidates: Any) -> Tensor:
         """Scores [n], or [n, metrics] for a list of metrics, of `candidates` [n, d]. A refused call costs nothing."""
         candidates = self._checked(candidates)
-        if self.remaining is not None and len(candidates) > self.remaining:
+        if self.budget is not None and self.spent + len(candidates) > self.budget:
             raise BudgetExhausted(
                 f"{len(candidates)} queries were asked, but {self.remaining} of the budget of {self.budget} "
                 "remain. Ask fewer, or agree a larger budget."
@@ -79,11 +95,51 @@ class DataHolder:
         flat = [score for row in scores for score in row]
         if not all(map(math.isfinite, flat)):
             raise InputError("The metric gave a NaN or infinite score. Make it return a finite number for any outputs.")
-        if self.digits is not None:
-            flat = [float(f"{score:.{self.digits}g}") for score in flat]
+        if self._digits is not None:
+            flat = [float(f"{score:.{self._digits}g}") for score in flat]
         self.spent += len(candidates)
         answer = torch.from_numpy(np.array(flat))
         return answer.view(len(candidates), -1) if self._several else answer
+
+    def answer(self, request: str | Path, ledger: str | Path | None = None) -> Tensor:
+        """The scores of the tensor "candidates" in a safetensors file.
+
+        With a `ledger` file, what it records counts against the budget, and these queries are added to it before
+        their scores are returned.
+        """
+        try:
+            candidates = load_file(request)["candidates"]
+        except (SafetensorError, OSError, KeyError):
+            raise InputError(
+                f"{request} is not a safetensors file of candidates. Write it with "
+                'safetensors.torch.save_file({"candidates": search.ask()}, path).'
+            ) from None
+        if ledger is None:
+            return self(candidates)
+        with locked(Path(ledger)):
+            if Path(ledger).exists():
+                self.load(ledger)
+            scores = self(candidates)
+            self.save(ledger)
+        return scores
+
+    def save(self, path: str | Path) -> None:
+        """Add the queries spent to the ledger at `path`, which holds nothing of the data."""
+        with locked(Path(path)):
+            if Path(path).exists():
+                self.load(path)
+            self._enter()
+            self._ledger.write(Path(path))
+
+    def load(self, path: str | Path) -> None:
+        """Count the queries in a saved ledger as spent, besides this holder's own. `spent` never falls."""
+        self._enter()
+        self._ledger.merge(Path(path))
+        self.spent = self._ledger.queries
+
+    def _enter(self) -> None:
+        if (new := self.spent - self._ledger.queries) > 0:
+            self._ledger.add(new, new * self._bits_per_query)
 
     def finalize(self, theta: Any) -> nn.Module:
         """The model to deploy. Under `batch_stats` it carries this data's statistics, so it stays with the holder."""
