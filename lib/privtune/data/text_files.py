@@ -9,13 +9,14 @@ import unicodedata
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import IO, cast
 
 from privtune.errors import InputError
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _LINES_TO_SNIFF = 50
 _QUOTED = re.compile(r'"([^"]|"")*"')
 
@@ -28,13 +29,25 @@ codecs.register_error(
 
 def read_lines(path: Path, member: str | None = None) -> Iterator[str]:
     """The lines of a plain or gzipped file, or of a zip's `member`, streamed whatever their encoding."""
+    with _checked(path, member) as raw:
+        start = raw.read(2)
+        raw.seek(0)
+        encoding = "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        for line in io.TextIOWrapper(raw, encoding, errors="windows"):
+            yield unicodedata.normalize("NFC", line)
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    """The bytes of a plain or gzipped file, a megabyte at a time however long its lines are."""
+    with _checked(path, None) as raw:
+        yield from iter(lambda: raw.read(2**20), b"")
+
+
+@contextmanager
+def _checked(path: Path, member: str | None) -> Iterator[IO[bytes]]:
     try:
         with _open(path, member) as raw:
-            start = raw.read(2)
-            raw.seek(0)
-            encoding = "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-            for line in io.TextIOWrapper(raw, encoding, errors="windows"):
-                yield unicodedata.normalize("NFC", line)
+            yield raw
     except (EOFError, KeyError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error):
         raise InputError(f"{path} is cut short or damaged. Delete it and get it again.") from None
 
@@ -70,18 +83,18 @@ def read_rows(
 
     Titles and junk above that row are skipped. The delimiter is the one under which it is accepted.
     """
+    csv.field_size_limit(2**30)
     lines = iter(lines)
     top = list(islice(lines, _LINES_TO_SNIFF))
     for skipped, line in enumerate(top):
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[: 2**16]], delimiter=delimiter, skipinitialspace=True), [])
+        for delimiter in DELIMITERS:
+            cells = next(csv.reader([line[: 2**22]], delimiter=delimiter, skipinitialspace=True), [])
             if cells and is_start([cell.strip() for cell in cells]):
                 yield from _rows(chain(top[skipped:], lines), delimiter, skipped, where)
                 return
 
 
 def _rows(lines: Iterator[str], delimiter: str, skipped: int, where: str) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(2**30)
     lines = _quote_tabbed(lines) if delimiter == "\t" else (line.rstrip() + "\n" for line in lines)
     reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), skipped + 1
     try:
