@@ -16,7 +16,7 @@ from privtune.models import TextCNN, mlp, resnet26, seeded
 
 def signature(outputs, labels):
     """A smooth metric that notices a change to any output of any row."""
-    return (outputs.double().flatten() * torch.linspace(1, 2, outputs.numel())).mean()
+    return (outputs.double().flatten() * torch.linspace(1, 2, outputs.numel(), device=outputs.device)).mean()
 
 
 @torch.no_grad()

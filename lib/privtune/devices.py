@@ -22,3 +22,13 @@ def resolve_device(name: str | torch.device = "auto") -> torch.device:
                 "Use cpu, or auto to take a GPU only where there is one."
             )
     return device
+
+
+def default_memory(device: torch.device) -> int:
+    """The bytes that one piece of work may take: half of what a GPU has free, or else 2 GiB."""
+    return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**31
+
+
+def worthwhile(device: torch.device, weights: int) -> torch.device:
+    """Where to train a network of so many `weights`: a tiny one is done sooner on the CPU."""
+    return device if weights >= 2**20 else torch.device("cpu")

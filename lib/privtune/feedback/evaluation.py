@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,7 +27,9 @@ class Evaluator:
     @torch.inference_mode(False)
     @torch.no_grad()
     def __init__(self, keys: KeyParameters, rows: Rows, device: torch.device, batch_stats: int | None, memory: int):
-        self._keys, self._rows, self._device = keys, rows, device
+        self._keys, self._rows, self._device, self._batch_stats = keys, rows, device, batch_stats
+        with suppress(torch.OutOfMemoryError):  # then each chunk is sent when it is needed
+            self._rows = rows.to(device)
         self.cache = ActivationCache(memory // 2)
         self._loaded = keys.vector().cpu()  # the key parameters behind the cached activations
         probe = self._inputs(slice(_PROBE_ROWS))
@@ -45,11 +48,34 @@ class Evaluator:
 
     def outputs(self, candidates: Tensor) -> Iterator[Tensor]:
         """The outputs [some candidates, rows, ...] for `candidates` [n, d], in order."""
-        for group in candidates.split(self._group) if len(candidates) > self._group else [candidates]:
-            with torch.no_grad():
-                start, group = self._plan(group), group.to(self._device)
-                parts = [self._finish(self._state(start, c, group[0]), start, group) for c in range(len(self._chunks))]
-            yield parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        done, count = 0, len(candidates)
+        while done < count:
+            try:
+                outputs = self._outputs(candidates if count <= self._group else candidates[done : done + self._group])
+            except torch.OutOfMemoryError:
+                self._shrink(count)
+                candidates, done, count = candidates[done:], 0, count - done
+                continue
+            done += len(outputs)
+            yield outputs
+
+    @torch.no_grad()
+    def _outputs(self, group: Tensor) -> Tensor:
+        start, group = self._plan(group), group.to(self._device)
+        parts = [self._finish(self._state(start, c, group[0]), start, group) for c in range(len(self._chunks))]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def _shrink(self, candidates: int) -> None:
+        """Halve the cache, the candidates in hand and the chunk. Rows that share batch statistics stay together."""
+        rows = self._chunks[0].stop
+        if not self.cache.used and min(self._group, candidates) == 1 and (self._batch_stats or rows == 1):
+            raise InputError(
+                f"One candidate on {rows} row(s) does not fit in the memory of {self._device}. Free some, "
+                f"{'lower batch_stats, ' if self._batch_stats else ''}or pass device='cpu'."
+            ) from None
+        self.cache = ActivationCache(self.cache.used // 2)
+        self._group = max(1, min(self._group, candidates) // 2)
+        self._chunks = batches(len(self._rows), self._batch_stats or max(1, rows // 2))
 
     def _prepare(self, probe: Tensor, batch_stats: bool) -> tuple[int, int]:
         """Find the finest program that reproduces the model, and measure its largest activation and its output."""

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from privtune.checks import whole
-from privtune.devices import resolve_device
+from privtune.devices import default_memory, resolve_device
 from privtune.errors import BudgetExhausted, InputError
 from privtune.feedback.batch_statistics import write_statistics
 from privtune.feedback.evaluation import Evaluator
@@ -30,7 +30,7 @@ class DataHolder:
     digits: the significant figures of a score; None for exact scores.
     batch_stats: normalise by the statistics of each batch of this many rows, not by the running ones.
     device: where to compute; by default, where the model is.
-    memory: about the most bytes to spend on activations and outputs.
+    memory: about the most bytes to spend on activations and outputs; by default 2 GiB, or half a GPU's.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class DataHolder:
         groups: Any = None,
         batch_stats: int | None = None,
         device: str | torch.device | None = None,
-        memory: int = 2**31,
+        memory: int | None = None,
     ) -> None:
         self.keys, self.spent, self._ledger = keys, 0, Ledger()
         self.budget = None if budget is None else whole("budget", budget, 0)
@@ -62,7 +62,8 @@ class DataHolder:
         self._bits_per_query = sum(bits_per_score(each, len(self._rows), self._digits) for each in metrics)
         if not self._metrics:
             raise InputError("The list of metrics is empty. Name at least one, such as 'accuracy'.")
-        self._evaluator = Evaluator(keys, self._rows, self.device, self.batch_stats, whole("memory", memory))
+        memory = default_memory(self.device) if memory is None else whole("memory", memory)
+        self._evaluator = Evaluator(keys, self._rows, self.device, self.batch_stats, memory)
 
     @property
     def digits(self) -> int | None:

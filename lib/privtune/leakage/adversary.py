@@ -3,16 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from privtune.errors import TrialFailed
 from privtune.leakage.pareto import pareto_search
 from privtune.leakage.recipes import Recipe, adversary_space
 from privtune.leakage.risk import risk
-from privtune.models.heads import head
-from privtune.models.training import predict, seeded
-from privtune.rows import batches
+from privtune.leakage.training import trained_head
+from privtune.models.training import predict
 
 
 @dataclass(frozen=True)
@@ -26,20 +24,8 @@ class Adversary:
 
     def guess(self, recipe: Recipe, epochs: int, unseen: Tensor) -> np.ndarray:
         """Train from scratch, with a class-weighted loss, and guess the private label of `unseen` embeddings."""
-        x, y = self.embeddings, self.private.to(self.embeddings.device)
-        counts = y.bincount()
-        weights = len(y) / (len(counts) * counts.clamp(min=1))
-        with seeded(self.seed):
-            model = head(recipe.head, x.shape[1], len(counts), self.hidden).to(x.device)
-            optimizer = recipe.new_optimizer(model)
-            for _ in range(epochs):
-                order = torch.randperm(len(y)).to(x.device)
-                for part in batches(len(y), recipe.batch_size):
-                    labels = y[order[part]]
-                    optimizer.zero_grad()
-                    recipe.loss_of(model(x[order[part]], labels), labels, weights).backward()
-                    optimizer.step()
-        logits = predict(model.eval(), unseen, batch_size=4096)
+        model = trained_head(self.embeddings, self.private, recipe, epochs, self.hidden, self.seed, balanced=True)
+        logits = predict(model, unseen, batch_size=4096)
         if not logits.isfinite().all():  # its guesses would pass for perfect privacy
             raise TrialFailed("adversary diverged")
         return logits.argmax(dim=1).numpy()

@@ -56,13 +56,7 @@ def audit(
         _split(labels, people, seed) if parts is None else parts, labels, names, people
     )
 
-    z = panel.whitener(x[train])(x)
-    guessers = {
-        "probe": panel.probe(z[train], labels[train]),
-        "MLP": panel.perceptron(z[train], labels[train], seed),
-        "trees": panel.trees(z[train], labels[train], seed),
-    }
-    guesses = {name: guess(z) for name, guess in guessers.items()}
+    guesses = panel.guesses(x[train], labels[train], x, seed)
     table = pd.DataFrame(
         [(name, risk(g[choose], labels[choose]), risk(g[report], labels[report])) for name, g in guesses.items()],
         columns=["adversary", "choosing risk", "risk"],

@@ -16,6 +16,17 @@ Guesser = Callable[[np.ndarray], np.ndarray]
 _ROWS_PER_DIRECTION = 4
 
 
+def guesses(known: np.ndarray, labels: np.ndarray, unseen: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+    """Each adversary's guesses for the `unseen` embeddings, after it has learnt from the `known` ones."""
+    whiten = whitener(known)
+    z, asked = whiten(known), whiten(unseen)
+    return {
+        "probe": probe(z, labels)(asked),
+        "MLP": perceptron(z, labels, seed)(asked),
+        "trees": trees(z, labels, seed)(asked),
+    }
+
+
 def whitener(x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """The affine map under which `x` has unit covariance.
 

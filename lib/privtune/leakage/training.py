@@ -14,8 +14,9 @@ from privtune.errors import TrialFailed
 from privtune.files import write_atomically
 from privtune.leakage.recipes import Recipe
 from privtune.leakage.risk import balanced_accuracy
-from privtune.models.training import flip_and_shift, predict, seeded
-from privtune.rows import batches
+from privtune.models.gradients import Gradients, mixed_precision
+from privtune.models.heads import head
+from privtune.models.training import flip_and_shift, predict, seeded, shuffled
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,14 @@ class Network(nn.Module):
         super().__init__()
         self.body, self.head, self.pixels = body, head, pixels
 
-    def forward(self, images: Tensor, labels: Tensor | None = None) -> Tensor:
-        return self.head(self.body(self._crop(images)), labels)
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.body(self._crop(images)))
+
+    def augmented(self, images: Tensor) -> Tensor:
+        """The embeddings of random crops, for training. They are float32, since a margin head magnifies rounding."""
+        crops = self._crop(flip_and_shift(images, (images.shape[-1] - self.pixels) // 2))
+        with mixed_precision(images.device):
+            return self.body(crops).float()
 
     def embed(self, images: Tensor) -> Tensor:
         """The embeddings of the centre crops, in eval mode."""
@@ -71,22 +78,18 @@ def train(
     """
     optimizer = recipe.new_optimizer(network)
     done = _resume(network, optimizer, folder, epochs) if folder else 0
-    parts, shift = batches(len(labels), recipe.batch_size), (images.shape[-1] - network.pixels) // 2
-    network.train()
+
+    def loss(index: Tensor) -> Tensor:
+        return recipe.loss_of(network.head(network.augmented(images[index]), labels[index]), labels[index])
+
+    gradients = Gradients(loss, network.train().parameters())
     for epoch in range(done, epochs):
         with seeded(1000 * seed + epoch):
-            order, total = (
-                torch.randperm(len(labels)).to(images.device),
-                torch.zeros((), device=images.device),
-            )
-            for step, part in enumerate(parts, 1):
+            parts, total = shuffled(len(labels), recipe.batch_size, images.device), images.new_zeros(()).float()
+            for step, index in enumerate(parts, 1):
                 optimizer.param_groups[0]["lr"] = recipe.learning_rate * schedule.factor(epoch + step / len(parts))
-                y = labels[order[part]]
-                loss = recipe.loss_of(network(flip_and_shift(images[order[part]], shift), y), y)
-                optimizer.zero_grad()
-                loss.backward()
+                total += gradients(index)[0]
                 optimizer.step()
-                total += loss.detach()
         if not total.isfinite():
             raise TrialFailed("diverged")
     if folder and done < epochs:
@@ -96,7 +99,32 @@ def train(
             state |= {f"optimizer.{index}.{name}": value for index, each in moments for name, value in each.items()}
         content = safetensors.torch.save({k: v.cpu().contiguous() for k, v in state.items()}, {"format": "1"})
         write_atomically(folder / f"{epochs}.safetensors", content)
-    network.eval()
+    network.eval().zero_grad()
+
+
+def trained_head(
+    embeddings: Tensor, labels: Tensor, recipe: Recipe, epochs: int, hidden: int, seed: int, *, balanced: bool
+) -> nn.Module:
+    """A new head on fixed `embeddings`, on their device. If `balanced`, every class weighs the same in its loss."""
+    labels = labels.to(embeddings.device)
+    weights = class_weights(labels)
+    with seeded(seed):
+        model = head(recipe.head, embeddings.shape[1], len(weights), hidden).to(embeddings.device)
+
+        def loss(index: Tensor) -> Tensor:
+            return recipe.loss_of(model(embeddings[index], labels[index]), labels[index], weights if balanced else None)
+
+        optimizer, gradients = recipe.new_optimizer(model), Gradients(loss, model.parameters())
+        for _ in range(epochs):
+            for index in shuffled(len(labels), recipe.batch_size, embeddings.device):
+                gradients(index)
+                optimizer.step()
+    return model.eval()
+
+
+def class_weights(labels: Tensor) -> Tensor:
+    counts = labels.bincount()
+    return len(labels) / (len(counts) * counts.clamp(min=1))
 
 
 def is_collapsed(guesses: np.ndarray, labels: np.ndarray) -> bool:

@@ -1,7 +1,7 @@
 """Ordinary gradient training, for source models and for the baselines that see the data."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,15 +9,26 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import trange
 
+from privtune.models.gradients import mixed_precision
 from privtune.rows import Rows, batches
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed torch for the block, and leave the caller's random state as it was."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(seed)
-        yield
+    """Make the block repeatable, on a GPU too, and leave the caller's random state as it was."""
+    deterministic, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
+    try:
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+            torch.manual_seed(seed)
+            yield
+    finally:
+        torch.backends.cudnn.deterministic = deterministic
+
+
+def shuffled(rows: int, batch_size: int, device: torch.device) -> list[Tensor]:
+    """The row numbers of one epoch's batches, which are the same on every device."""
+    order = torch.randperm(rows).to(device)
+    return [order[part] for part in batches(rows, batch_size)]
 
 
 def classification_loss(outputs: Tensor, labels: Tensor) -> Tensor:
@@ -43,21 +54,22 @@ def fit(
     """Train `model` in place, in whichever mode (train or eval) it is in.
 
     With `anneal` the rate climbs to the optimiser's over the first fifth of the steps, then falls to zero.
+    On a GPU, images are trained on in mixed precision.
     """
     first = next(model.parameters())
     rows, device = Rows(x, y, dtype=first.dtype).to(first.device), first.device
-    parts = batches(len(rows), batch_size)
-    steps = max(epochs * len(parts), 1)
+    steps = max(epochs * len(batches(len(rows), batch_size)), 1)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, 5 * (step + 1) / steps, 1.25 * (1 - step / steps)) if anneal else 1
     )
     with seeded(seed), torch.enable_grad():
         for _ in trange(epochs, desc="training", unit="epoch", delay=20, mininterval=5, leave=False, position=0):
-            order = torch.randperm(len(rows)).to(device)
-            for part in parts:
-                inputs = rows.inputs(order[part]).to(device)
+            for index in shuffled(len(rows), batch_size, device):
+                inputs = rows.inputs(index).to(device)
                 optimizer.zero_grad()
-                loss(model(augment(inputs) if augment else inputs), rows.y[order[part]]).backward()
+                with mixed_precision(device) if inputs.ndim == 4 else nullcontext():
+                    value = loss(model(augment(inputs) if augment else inputs), rows.y[index])
+                value.backward()
                 optimizer.step()
                 schedule.step()
 
