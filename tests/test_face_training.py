@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import privtune as pt
 from privtune.lab.handles import DataHandle
-from privtune.lab.steps.faces import Bench, four_sets
+from privtune.lab.steps.bench import Bench, four_sets
 from privtune.lab.steps.searches import choose
 from privtune.leakage.recipes import Recipe, random_recipes, table_1
 from privtune.leakage.training import Network, Schedule, is_collapsed, train

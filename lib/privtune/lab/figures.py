@@ -41,6 +41,9 @@ COLOURS = {
     "support": "#332288",
     "holdout": "#aa4499",
 }
+MARKERS = dict(
+    zip(("HPO", "Noisy", "DL", "ARL", "DP", "S-DP", "MO-HPO", "MO-HPO+DP", "LEACE"), "oXv^sDP*h", strict=True)
+)
 
 
 def use_style() -> None:
@@ -136,6 +139,23 @@ def trials_and_front(ax: Axes, trials: pd.DataFrame) -> None:
         label="Pareto front",
     )
     ax.set(xlabel="error", ylabel="risk")
+
+
+def trade_offs(rows: pd.DataFrame, methods: list[str], risk: str = "risk") -> Figure:
+    """A panel for each task pair, with each method's mean accuracy and risk. Small marks are single seeds."""
+    pairs = list(rows.groupby(["main", "private"], sort=False))
+    columns = min(2, len(pairs))
+    figure, axes = panels(len(pairs) // columns, columns, size=(4.4 if columns > 1 else 6.5, 2.9), squeeze=False)
+    for ax, ((main, private), cells) in zip(axes.flat, pairs, strict=True):
+        for method in methods:
+            own, style = cells[cells.method == method], {"color": COLOURS[method], "marker": MARKERS[method]}
+            ax.scatter(own.accuracy, own[risk], 10, alpha=0.45, linewidths=0, **style)
+            ax.scatter(own.accuracy.mean(), own[risk].mean(), 60, label=method, edgecolors="white", **style)
+        ax.axhline(cells.floor.mean(), color="0.4", linestyle=":", linewidth=1, label="floor")
+        ax.axvline(cells.majority.mean(), color="0.4", linestyle="--", linewidth=1, label="majority rate")
+        ax.set(xlabel=f"{main} accuracy".replace("_", " "), ylabel=f"risk for {private}".replace("_", " "))
+    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    return figure
 
 
 def coloured_trials(ax: Axes, trials: pd.DataFrame, x: str, y: str, colour: str) -> ScalarMappable:

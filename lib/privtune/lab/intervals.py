@@ -30,7 +30,7 @@ class Estimate:
 
 def over_runs(values: Any, over: str) -> Estimate:
     """The mean of independent runs, with Student's interval. For a comparison, pass paired differences."""
-    return _combine(np.asarray(values, float), 0.0, over)
+    return with_row_variance(np.asarray(values, float), 0.0, over)
 
 
 def over_runs_and_rows(
@@ -45,7 +45,7 @@ def over_runs_and_rows(
     values = statistic(np.ones((1, rows)))[0]
     if groups is not None:
         values = np.array([values[np.asarray(groups) == group].mean() for group in np.unique(groups)])
-    return _combine(values, float(statistic(_resampled(rows)).mean(axis=1).var(ddof=1)), over)
+    return with_row_variance(values, float(statistic(_resampled(rows)).mean(axis=1).var(ddof=1)), over)
 
 
 def percent(weights: np.ndarray, flags: Any, among: Any = None) -> np.ndarray:
@@ -76,7 +76,8 @@ def _resampled(rows: int) -> np.ndarray:
     return np.stack([np.bincount(each, minlength=rows) for each in draws]).astype(float)
 
 
-def _combine(values: np.ndarray, row_variance: float, over: str) -> Estimate:
+def with_row_variance(values: np.ndarray, row_variance: float, over: str) -> Estimate:
+    """The mean of runs on the same rows, given the variance that those rows cause."""
     mean, runs = float(values.mean()), len(values)
     if runs < 2:
         return Estimate(mean, -np.inf, np.inf, over)

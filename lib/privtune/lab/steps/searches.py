@@ -3,24 +3,29 @@
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from privtune.errors import SearchFailed
 from privtune.lab.handles import DataHandle
 from privtune.lab.notebook import Lab
-from privtune.lab.steps.faces import find_adversary, search
+from privtune.lab.steps.faces import find_adversary, report, search
 from privtune.leakage.recipes import Recipe
 
 Pair = tuple[str, str | None]  # the main task, and the private one or None
+ALLOWANCE = 0.05  # the accuracy that a choice may give up for less risk
 
 
 def run_searches(
-    lab: Lab, data: DataHandle, size: SimpleNamespace, pairs: list[Pair], *, four: bool = False
+    lab: Lab, data: DataHandle, size: SimpleNamespace, pairs: list[Pair], *, four: bool = False, panel: bool = False
 ) -> pd.DataFrame:
-    """The trials of a search for each pair, in one table. A pair without a private task seeks accuracy alone."""
+    """The trials of a search for each pair, in one table. A pair without a private task seeks accuracy alone.
+
+    With `panel`, risk is measured by the audit's adversaries, and not by the paper's.
+    """
     shared = {"data": data, "setup": size.setup, "seed": lab.seeds(1)[0]}
     calls: list[dict[str, Any]] = [{"main": main, "private": private} for main, private in pairs]
-    if guarded := [call for call in calls if call["private"]]:
+    if guarded := [call for call in calls if call["private"] and not panel]:
         found = lab.run(find_adversary, guarded, effort=size.effort, **shared)
         for call, recipe in zip(guarded, found.recipe, strict=True):
             call.update(adversary=recipe, effort=size.effort)
@@ -32,6 +37,30 @@ def run_searches(
     return pd.concat(tables, ignore_index=True).assign(accuracy=lambda trials: 1 - trials.error)
 
 
+def both_searches(lab: Lab, data: DataHandle, size: SimpleNamespace) -> pd.DataFrame:
+    """The trials of a search for each of `size.pairs`, and of one for the accuracy of each main task alone."""
+    mains = dict.fromkeys(main for main, _ in size.pairs)
+    return run_searches(lab, data, size, [*size.pairs, *((main, None) for main in mains)])
+
+
+def chosen_models(
+    lab: Lab, data: DataHandle, size: SimpleNamespace, trials: pd.DataFrame, *, publish: bool = False
+) -> pd.DataFrame:
+    """For each pair and seed, the report on the model of each search: HPO's for accuracy, and MO-HPO's for both."""
+    picks = [
+        {"main": main, "private": private, "recipe": choose(trials[(trials.main == main) & which], ALLOWANCE)}
+        for main, private in size.pairs
+        for which in (trials.private.isna(), trials.private == private)
+    ]
+    shared = {"data": data, "setup": size.setup, "effort": size.effort}
+    first, *others = lab.seeds(size.seeds)
+    tables = [lab.run(report, picks, seed=first, publish=publish, **shared)]
+    if others:
+        tables.append(lab.run(report, [pick | {"seed": seed} for seed in others for pick in picks], **shared))
+    models = pd.concat(tables, ignore_index=True)
+    return models.assign(method=["HPO", "MO-HPO"] * (len(models) // 2), accuracy=1 - models.error)
+
+
 def choose(trials: pd.DataFrame, allowance: float) -> dict[str, Any]:
     """The recipe with the least risk among those of one search's front within `allowance` of its best accuracy."""
     front = trials[trials.on_front]
@@ -40,3 +69,25 @@ def choose(trials: pd.DataFrame, allowance: float) -> dict[str, Any]:
     near = front[front.error <= front.error.min() + allowance]
     best = near.sort_values(["risk", "error"] if near.private.notna().all() else "error", kind="stable")
     return best[list(Recipe.__dataclass_fields__)].to_dict("records")[0]
+
+
+def with_features(trials: pd.DataFrame) -> pd.DataFrame:
+    """The trials that could be measured, with each hyper-parameter as a number."""
+    trials = trials.dropna(subset=["risk", "error"])
+    return trials.assign(
+        log_epochs=np.log(trials.budget),
+        log_rate=np.log10(trials.learning_rate) - (trials.optimizer == "SGD"),  # SGD's range lies ten times higher
+        log_decay=np.log10(trials.weight_decay),
+        focal=trials.loss == "focal",
+        sgd=trials.optimizer == "SGD",
+        arcface=trials["head"] == "ArcFace",
+        cosface=trials["head"] == "CosFace",
+    )
+
+
+def full_budget_counts(trials: pd.DataFrame) -> pd.DataFrame:
+    """For each search: its trials, those that reached the full budget, and how many of these were usable."""
+    full = trials.budget == trials.budget.max()
+    marks = {"trials": True, "at the full budget": full, "usable there": full & (trials.status == "ok")}
+    marked = trials.fillna({"private": "none"}).assign(**marks, **{"on the front": trials.on_front})
+    return marked.groupby(["main", "private"], sort=False)[[*marks, "on the front"]].sum()

@@ -1,0 +1,99 @@
+"""The units that tune a defence and measure it. A `plan` is a list of defences in order, each as [name, settings]."""
+
+from functools import cache
+from json import dumps, loads
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import privtune as pt
+from privtune.lab.handles import DataHandle, Weights
+from privtune.lab.steps.bench import Bench, Settings, Trained
+from privtune.leakage import panel
+from privtune.leakage.defences import DEFENCES, Examples
+from privtune.leakage.recipes import Recipe
+from privtune.leakage.risk import risk, risk_interval
+from privtune.leakage.training import Network
+
+Plan = list[list[Any]]
+_STOCK_ADVERSARY = Recipe(100, "cross-entropy", "Adam", 1e-3, weight_decay=0.0)
+
+
+class _Workshop:
+    """Applies plans to one stored network. Plans that begin alike share that work."""
+
+    def __init__(self, bench: Bench, recipe: Settings, weights: Weights, private: str) -> None:
+        self.bench, self.start, rows = bench, bench.build(Recipe(**recipe)), bench.sets["network"]
+        weights.load_into(self.start)
+        labels = (torch.from_numpy(rows.labels[name]).to(bench.device) for name in (bench.main, private))
+        self.examples, self._network = Examples(rows.images, *labels), cache(self._applied)
+
+    def defended(self, plan: Plan) -> Trained:
+        return Trained(self.bench, self._applied(dumps(plan)))
+
+    def _applied(self, plan: str) -> Network:
+        if not (steps := loads(plan)):
+            return self.start
+        before, (name, settings) = self._network(dumps(steps[:-1])), steps[-1]
+        return DEFENCES[name](**settings).apply(before, self.examples, self.bench.setup["hidden"], self.bench.seed)
+
+
+def try_plans(
+    data: DataHandle,
+    setup: Settings,
+    epochs: int,
+    main: str,
+    private: str,
+    recipe: Settings,
+    network: Weights,
+    plans: list[Plan],
+    seed: int,
+    workspace: Path,
+    device: torch.device,
+) -> dict[str, Any]:
+    """Each plan's accuracy and risk on the choosing rows, and the network's accuracy without any.
+
+    The risk is the higher of the closed-form probe's and that of a stock adversary trained for `epochs`.
+    """
+    workshop = _Workshop(Bench(data, setup, main, seed, workspace, device), recipe, network, private)
+    rows = []
+    for plan in plans:
+        try:
+            model = workshop.defended(plan)
+            known, unseen, truth = (
+                model.embeddings("adversary"),
+                model.embeddings("choose"),
+                model.labels("choose", private),
+            )
+            whiten = panel.whitener(known.numpy())
+            probe = panel.probe(whiten(known.numpy()), model.labels("adversary", private))
+            found = [probe(whiten(unseen.numpy())), model.adversary(private).guess(_STOCK_ADVERSARY, epochs, unseen)]
+            highest, bound = max(risk(g, truth) for g in found), max(risk_interval(g, truth)[1] for g in found)
+            rows.append((1 - model.utility("choose")["error"], highest, bound, int(model.collapsed())))
+        except pt.TrialFailed:
+            rows.append((np.nan, np.nan, np.nan, 1))
+    columns = dict(zip(("accuracy", "risk", "bound", "collapsed"), zip(*rows, strict=True), strict=True))
+    return {"before": 1 - workshop.defended([]).utility("choose")["error"], "table": columns}
+
+
+def defend(
+    data: DataHandle,
+    setup: Settings,
+    effort: Settings,
+    main: str,
+    private: str,
+    recipe: Settings,
+    network: Weights,
+    plan: Plan,
+    seed: int,
+    workspace: Path,
+    device: torch.device,
+) -> dict[str, Any]:
+    """Apply a plan to a network, search for its adversary anew, and measure both on the reporting rows."""
+    workshop = _Workshop(Bench(data, setup, main, seed, workspace, device), recipe, network, private)
+    try:
+        return workshop.defended(plan).measure(private, effort)
+    except pt.TrialFailed as failure:
+        return {"status": failure.status}
