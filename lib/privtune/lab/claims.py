@@ -10,7 +10,7 @@ from filelock import FileLock
 from privtune.errors import InputError
 from privtune.files import write_atomically
 from privtune.lab.intervals import Estimate
-from privtune.lab.tables import markdown
+from privtune.lab.tables import as_csv, from_csv, markdown
 
 COLUMNS = ["id", "notebook", "claim", "paper", "ours", "low", "high", "verdict"]
 
@@ -58,15 +58,16 @@ def write_claims(folder: Path, profile: str, notebook: str, claims: pd.DataFrame
     path = folder / "claims.csv"
     with FileLock(folder / ".claims.lock"):
         if path.exists():
-            stored = _read_claims(path)
+            stored = read_claims(path)
             claims = pd.concat([stored[stored.notebook != notebook], claims]).sort_values("notebook", kind="stable")
-        write_atomically(path, claims.to_csv(index=False, lineterminator="\n"))
+        write_atomically(path, as_csv(claims))
         write_atomically(folder / "README.md", _readme(folder, profile, claims))
 
 
-def _read_claims(path: Path) -> pd.DataFrame:
+def read_claims(path: Path) -> pd.DataFrame:
+    """The rows of a claims.csv, as text."""
     try:
-        return pd.read_csv(path, dtype=str, keep_default_na=False)[COLUMNS]
+        return from_csv(path.read_text("utf-8-sig"))[COLUMNS]
     except (KeyError, ValueError):
         raise InputError(
             f"{path} does not have the columns {', '.join(COLUMNS)}. Move it away: the notebooks write it again "
