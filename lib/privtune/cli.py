@@ -1,8 +1,12 @@
 """The `privtune` command."""
 
 import json
+import logging
+import signal
 import sys
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -33,6 +37,9 @@ def run(
     seed: Annotated[int, typer.Option(help="Another set of seeds; with --verify, that set's records.")] = 0,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     workers: Annotated[int, typer.Option(help="Processes that compute units, with one thread each.")] = 1,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Compute units on this Dask cluster, such as tcp://HOST:8786.")
+    ] = None,
     update_notebooks: Annotated[
         bool, typer.Option("--update-notebooks", help="Store a rerun from the records in notebooks/.")
     ] = False,
@@ -43,13 +50,20 @@ def run(
 
     folder = out.expanduser().resolve() if out else results_folder(profile)
     root = str(datasets.data_root(data)) if data else None
-    options = Options(profile, root, seed, device, workers, str(folder), fresh, verify, adopt, uuid.uuid4().hex[:8])
+    run_id = uuid.uuid4().hex[:8]
+    options = Options(profile, root, seed, device, workers, str(folder), fresh, verify, adopt, run_id, scheduler)
     if update_notebooks and (not checkout() or folder != results_folder("laptop") or profile != "laptop" or seed):
         raise InputError("--update-notebooks needs a clone and --profile laptop, without --out or --seed.")
-    outcomes = []
-    for path in runner.select(only):
-        print(f"== {path.stem} ({profile})", flush=True)
-        outcomes.append(runner.run_notebook(path, options, update=update_notebooks, data_optional=verify and not only))
+    notebooks, outcomes = runner.select(only), []
+    if scheduler:
+        from privtune.lab import cluster
+
+        cluster.join(scheduler).close()  # so that a wrong address fails once, not in every notebook
+    with _stoppable():
+        for path in notebooks:
+            print(f"== {path.stem} ({profile})", flush=True)
+            outcome = runner.run_notebook(path, options, update=update_notebooks, data_optional=verify and not only)
+            outcomes.append(outcome)
     print(f"\nSummary (results in {folder})")
     for each in outcomes:
         print(f"  {each.status:<8}{each.notebook:<26}{each.seconds:6.0f} s")
@@ -57,6 +71,27 @@ def run(
             print(f"          {line}")
     if any(each.status == "FAILED" for each in outcomes):
         raise typer.Exit(1)
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """Make SIGTERM unwind as Ctrl-C does, which shuts down the kernel and its workers, and say how to resume."""
+
+    def stop(number: int, frame: object) -> None:
+        logging.getLogger("asyncio").disabled = True  # it would report the abandoned cell with a traceback
+        raise KeyboardInterrupt(number)
+
+    # A job that a shell starts in the background is meant to ignore Ctrl-C.
+    numbers = [number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        print("\nStopped. Finished units are stored: run again, without --fresh, to resume.", file=sys.stderr)
+        raise typer.Exit(128 + (interrupt.args or [signal.SIGINT])[0]) from None
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @app.command("data")

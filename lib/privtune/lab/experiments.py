@@ -1,8 +1,8 @@
 """Turn units into records: reuse those that are stored, compute the rest, or verify them."""
 
-import shutil
 import sys
 import tempfile
+import uuid
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +10,7 @@ from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from privtune.errors import VerificationFailed
-from privtune.files import write_atomically
-from privtune.lab import verify
+from privtune.lab import locks, verify
 from privtune.lab.handles import Weights
 from privtune.lab.options import Options
 from privtune.lab.records import Record, Store, read_record
@@ -25,7 +24,8 @@ class Experiments:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.store = Store(*options.folders())
-        self.workers = Workers(options.workers, options.device, self._workspace(), options.run)
+        self._run, self._workspace = options.run or uuid.uuid4().hex, self._choose_workspace()
+        self.workers = Workers(options, self._workspace)
         self.problems: list[str] = []
         self._makers: dict[str, Unit] = {}  # which unit trained the weights with each digest
 
@@ -46,16 +46,15 @@ class Experiments:
                 self.store.save_weights(gone[index], content or b"", publish=False)
         return [replace(each, path=self._file(each.digest)) for each in weights]
 
-    def _workspace(self) -> Path:
-        """The folder of units' checkpoints and journals. --fresh and --verify must not resume from old ones."""
-        if self.options.verify:
-            self._scratch = tempfile.TemporaryDirectory()
-            return Path(self._scratch.name)
-        folder = self.store.writable / "cache" / "work"
-        if self.options.fresh and not (folder / f"run-{self.options.run}").exists():
-            shutil.rmtree(folder, ignore_errors=True)
-            write_atomically(folder / f"run-{self.options.run}", "")
-        return folder
+    def _choose_workspace(self) -> Path:
+        """The folder of units' checkpoints and journals. --verify must not resume from old ones."""
+        cache = self.store.writable / "cache"
+        if not self.options.verify:
+            return cache / "work"
+        if self.options.scheduler:  # its workers do not see this machine's temporary folder
+            cache.mkdir(parents=True, exist_ok=True)
+        self._scratch = tempfile.TemporaryDirectory(prefix="verify-", dir=cache if self.options.scheduler else None)
+        return Path(self._scratch.name)
 
     def _file(self, name: str) -> Path | None:
         path = self.store.find_weights(name)
@@ -68,7 +67,9 @@ class Experiments:
         return None
 
     def _ready(self, units: list[Unit]) -> list[Unit]:
-        """The units with their data on disk and their weights in files."""
+        """The units with their data on disk, their weights in files and, under --fresh, nothing to resume from."""
+        if self.options.fresh and any(map(locks.uses_workspace, units)):
+            locks.empty_once(self._workspace, self._run)
         for handle in dict.fromkeys(handle for unit in units for handle in unit.datasets):
             handle.load()
         needed = list({v: None for unit in units for v in unit.arguments.values() if isinstance(v, Weights)})
@@ -107,8 +108,7 @@ class Experiments:
                 for index, (record, weights) in self.workers.map(ready):
                     if weights:
                         self.store.save_weights(record.result["weights"], weights, publish=publish)
-                    self.store.save(todo[index], record, replace=self.options.fresh)
-                    records[todo[index].key] = record
+                    records[todo[index].key] = self.store.save(todo[index], record, replace=self.options.fresh)
                     bar.update()
             sys.stderr.flush()  # a kernel would otherwise send the bar's last newline after the report
         print(f"{name}: read {stored} stored record(s), computed {len(todo) or 'nothing'}.")

@@ -25,6 +25,7 @@ class Options:
     verify: bool = False
     adopt: bool = False
     run: str = ""  # names one call of the runner, so that --fresh computes a shared unit once
+    scheduler: str | None = None  # the address of a Dask cluster that computes the units
 
     def __post_init__(self) -> None:
         if self.profile not in PROFILES:
@@ -37,7 +38,16 @@ class Options:
             raise InputError("--adopt keeps only records that still match, so it needs --verify.")
         if self.fresh and self.verify:
             raise InputError("--fresh replaces the records that --verify would check. Use one of them.")
-        resolve_device(self.device)
+        if self.scheduler is None:
+            resolve_device(self.device)
+        elif not self.scheduler.strip():
+            raise InputError("--scheduler is empty. Give it as tcp://HOST:PORT, or leave it out to compute here.")
+        elif self.workers != 1:
+            raise InputError("--scheduler uses all of its cluster's workers. Leave out --workers.")
+        elif self.device not in ("auto", "cpu", "cuda"):  # this machine need not have the workers' GPUs
+            raise InputError(
+                f"With --scheduler, each worker takes its own device. Use auto, cpu or cuda, not '{self.device}'."
+            )
 
     def folders(self) -> tuple[list[Path], Path]:
         """Where records are looked for, in order, and where new ones go.
@@ -45,8 +55,8 @@ class Options:
         Without the runner, new ones go to a folder that git ignores, and the published ones stay as they are.
         """
         if self.out:
-            return [Path(self.out)], Path(self.out)
-        local = Path(os.environ.get("PRIVTUNE_LOCAL") or results_folder("local")) / self.profile
+            return [Path(self.out).absolute()], Path(self.out).absolute()
+        local = Path(os.environ.get("PRIVTUNE_LOCAL") or results_folder("local")).absolute() / self.profile
         return [results_folder(self.profile), local], local
 
 

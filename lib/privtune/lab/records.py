@@ -12,6 +12,7 @@ import torch
 
 from privtune.errors import InputError
 from privtune.files import write_atomically
+from privtune.lab.locks import lock
 from privtune.lab.units import Unit, digest
 
 FORMAT = 1
@@ -77,15 +78,23 @@ class Store:
                     return record
         return None
 
-    def save(self, unit: Unit, record: Record, *, replace: bool) -> None:
-        """Store `record`. Unless told to `replace` it, one made from other data stays, with this one beside it."""
+    def save(self, unit: Unit, record: Record, *, replace: bool) -> Record:
+        """Store `record`, and return the one to use.
+
+        Unless told to `replace` them, others stay: one that another run has stored meanwhile is returned, and one
+        made from other data gets this one beside it.
+        """
         path, data = _path(self.writable, unit), record.provenance["data"]
-        if replace:
-            _path(self.writable, unit, data).unlink(missing_ok=True)
-        elif (old := read_record(path)) and old.provenance["data"] != data:
-            path = _path(self.writable, unit, data)
-        head = {"format": FORMAT, "unit": unit.name, "arguments": unit.plain_arguments}
-        write_atomically(path, _dump({**head, **vars(record)}))
+        with lock(self.writable, "records"):
+            if replace:
+                _path(self.writable, unit, data).unlink(missing_ok=True)
+            elif first := self.find(unit, data):
+                return first
+            elif read_record(path):
+                path = _path(self.writable, unit, data)
+            head = {"format": FORMAT, "unit": unit.name, "arguments": unit.plain_arguments}
+            write_atomically(path, _dump({**head, **vars(record)}))
+        return record
 
     def earlier_version(self, unit: Unit) -> Path | None:
         """The newest record of the same call that another version of the function made."""

@@ -17,6 +17,7 @@ from traitlets.config import Config
 
 from privtune.errors import InputError
 from privtune.files import write_atomically
+from privtune.lab.locks import notebook_turn
 from privtune.lab.options import Options, notebooks_folder
 
 _CELL_PARAMETERS = ("profile", "data", "seed", "device")
@@ -52,12 +53,14 @@ def run_notebook(path: Path, options: Options, *, update: bool = False, data_opt
     copy.parent.mkdir(parents=True, exist_ok=True)
     started, status, message = time.perf_counter(), "ok", ""
     try:
-        _execute(path, copy, parameters=parameters, stdout_file=sys.stdout, stderr_file=sys.stderr)
-        if update:
-            store_outputs(path)
+        with notebook_turn(copy.parents[1], path.stem):
+            started = time.perf_counter()
+            _execute(path, copy, parameters=parameters, stdout_file=sys.stdout, stderr_file=sys.stderr)
+            if update:
+                store_outputs(path)
     except papermill.PapermillExecutionError as error:
         status = "skipped" if data_optional and error.ename == "MissingData" else "FAILED"
-        ours = error.ename in ("InputError", "MissingData", "VerificationFailed")
+        ours = error.ename in ("ClusterFailed", "InputError", "MissingData", "VerificationFailed")
         message = error.evalue if ours else f"{error.ename}: {error.evalue} (traceback in {copy})"
     except Exception as error:  # a dead kernel or an unreadable notebook must not stop the others either
         status, message = "FAILED", f"{type(error).__name__}: {error}"

@@ -2,11 +2,11 @@
 
 import ctypes
 import inspect
-import logging
 import platform
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,11 @@ from threadpoolctl import threadpool_limits
 from privtune.devices import resolve_device
 from privtune.errors import InputError
 from privtune.lab.handles import Weights
+from privtune.lab.locks import present, uses_workspace
+from privtune.lab.options import Options
 from privtune.lab.provenance import environment
 from privtune.lab.records import Record, checksum, encode
+from privtune.lab.remote import Expected, library_digest
 from privtune.lab.units import Unit, digest
 from privtune.models.training import seeded
 
@@ -31,7 +34,7 @@ def compute(unit: Unit, device_name: str, workspace: Path, run: str) -> Outcome:
     wanted = inspect.signature(unit.function).parameters
     extra = {name: value for name, value in (("device", device), ("workspace", workspace)) if name in wanted}
     started = time.perf_counter()
-    with one_thread(), seeded(0):
+    with present(workspace) if uses_workspace(unit) else nullcontext(), one_thread(), seeded(0):
         result = unit.function(**unit.arguments, **extra)
     if not isinstance(result, dict):
         raise InputError(f"{unit.function.__name__} returned a {type(result).__name__}. A unit returns a dict.")
@@ -75,54 +78,61 @@ def keep_freed_memory() -> None:
 
 
 class Workers:
-    """Runs units here if `count` is 1, and else on a local cluster that starts when it is first needed."""
+    """Runs units on the options' scheduler, else on a local cluster that starts when first needed, else here."""
 
-    def __init__(self, count: int, device: str, workspace: Path, run: str) -> None:
-        self.count, self._context = count, (device, workspace, run)
+    def __init__(self, options: Options, workspace: Path) -> None:
+        self._options, self._workspace = options, workspace
         self._client: Any = None
 
     def map(self, units: list[Unit]) -> Iterator[tuple[int, Outcome]]:
         """Each unit's position and outcome, as it finishes."""
-        if self.count == 1 or len(units) == 1:
+        options = self._options
+        if not units or (options.scheduler is None and 1 in (options.workers, len(units))):
             for index, unit in enumerate(units):
-                yield index, compute(unit, *self._context)
+                yield index, compute(unit, options.device, self._workspace, options.run)
             return
-        from dask.distributed import as_completed
+        from privtune.lab import cluster
 
-        # Units are handed out one at a time, so that a long one never has others queued behind it.
-        client, waiting = self._connect(), list(enumerate(units))
-        positions: dict[Any, int] = {}
-        running = as_completed(loop=client.loop)
-        while waiting or positions:
-            while waiting and len(positions) < self.count:
-                index, unit = waiting.pop(0)
-                future = client.submit(compute, unit, *self._context, pure=False)
-                positions[future] = index
-                running.add(future)
-            future = next(running)
-            yield positions.pop(future), future.result()
-
-    def _connect(self) -> Any:
         if self._client is None:
-            import dask
-            from dask.distributed import Client
+            self._client = cluster.join(options.scheduler) if options.scheduler else cluster.start(options.workers)
+        try:
+            with self._expected(units) as expected:
+                task = partial(_on_worker, options=options, workspace=self._workspace, expected=expected)
+                yield from cluster.spread(self._client, task, units)
+        except BaseException:  # an interrupt too: Dask stops a running task only by ending its worker
+            self.close()
+            raise
 
-            # Workers compute outside their main thread, where glibc would use heaps that it keeps returning.
-            variables = {"MALLOC_ARENA_MAX": "1", "OMP_NUM_THREADS": "1", "TQDM_DISABLE": "1"}
-            with dask.config.set({"distributed.nanny.pre-spawn-environ": variables}):
-                self._client = Client(
-                    n_workers=self.count,
-                    threads_per_worker=1,
-                    memory_limit=0,
-                    host="127.0.0.1",
-                    dashboard_address=None,
-                    scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-                    silence_logs=logging.ERROR,
-                    set_as_default=False,
-                )
-        return self._client
+    @contextmanager
+    def _expected(self, units: list[Unit]) -> Iterator[Expected | None]:
+        if self._options.scheduler is None:
+            yield None
+            return
+        results, handles = self._options.folders()[1], {handle for unit in units for handle in unit.datasets}
+        with present(results) as mark:
+            yield Expected(library_digest(), {handle: handle.load().fingerprint for handle in handles}, results, mark)
 
     def close(self) -> None:
         if self._client is not None:
             self._client.close()
             self._client = None
+
+
+def _on_worker(unit: Unit, options: Options, workspace: Path, expected: Expected | None) -> Outcome:
+    from dask.distributed import get_worker
+
+    worker = get_worker()
+    if expected:
+        expected.check(unit, worker.address, worker.state.nthreads)
+    # A local cluster numbers its workers from 0, and a restarted one keeps its number.
+    device = options.device if expected else own_device(options.device, int(str(worker.name)))
+    return compute(unit, device, workspace, options.run)
+
+
+def own_device(name: str, worker: int) -> str:
+    """The device of a local worker. They take the GPUs in turn, unless `name` is that of one."""
+    if name not in ("auto", "cuda") or not torch.cuda.is_available():
+        return name
+    index = worker % torch.cuda.device_count()
+    torch.cuda.set_device(index)
+    return f"cuda:{index}"
