@@ -2,6 +2,9 @@
 
 from privtune.errors import BudgetExhausted, InputError, PrivtuneError, SearchFailed, TrialFailed
 from privtune.feedback import baselines
+from privtune.feedback.cma_es import CMAES
+from privtune.feedback.directions import learn_directions
+from privtune.feedback.guided import GuidedSearch
 from privtune.feedback.holder import DataHolder
 from privtune.feedback.keys import KeyParameters
 from privtune.feedback.lcps import LCPS
@@ -13,10 +16,12 @@ from privtune.leakage.auditing import Report, audit
 from privtune.leakage.pareto import Study, pareto_search
 
 __all__ = [
+    "CMAES",
     "LCPS",
     "PPS",
     "BudgetExhausted",
     "DataHolder",
+    "GuidedSearch",
     "InputError",
     "KeyParameters",
     "PrivtuneError",
@@ -29,6 +34,7 @@ __all__ = [
     "TrialFailed",
     "audit",
     "baselines",
+    "learn_directions",
     "pareto_search",
     "tune",
 ]

@@ -1,0 +1,70 @@
+"""The provider's preparation for guided search: how the key parameters move under shifts of its own making."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from privtune.checks import positive, whole
+from privtune.errors import InputError
+from privtune.feedback.batch_statistics import use_batch_statistics
+from privtune.feedback.evaluation import main_output
+from privtune.feedback.keys import KeyParameters
+from privtune.models.training import classification_loss, fit
+
+Shift = Callable[[Tensor], Tensor]
+
+
+def learn_directions(
+    keys: KeyParameters,
+    x: Any,
+    y: Any = None,
+    *,
+    shifts: Iterable[Shift],
+    epochs: int = 1,
+    rate: float = 0.03,
+    batch_size: int = 50,
+    batch_stats: bool = False,
+    loss: Callable[[Tensor, Tensor], Tensor] = classification_loss,
+    seed: int = 0,
+) -> Tensor:
+    """Directions [shifts, d]: what fine-tuning with Adam on each shift of the public `x` and `y` adds to the keys.
+
+    A shift maps a batch of inputs, on the model's device, to a batch of as many rows. Its draws from torch's generator
+    follow `seed`. Set `batch_stats` if the holder will, so that the directions do not repeat what its statistics do.
+    """
+    shifts = list(shifts) if isinstance(shifts, Iterable) else []
+    if not shifts or not all(map(callable, shifts)):
+        raise InputError("shifts must be a list of one or more functions, such as [lambda x: x.flip(-1)].")
+    epochs, rate, batch_size = whole("epochs", epochs), positive("rate", rate), whole("batch_size", batch_size)
+    start, directions = keys.vector(), []
+    for number, shift in enumerate(shifts):
+        model = keys.apply(start).requires_grad_(False)
+        if batch_stats:
+            use_batch_statistics(model)
+        fit(
+            model,
+            x,
+            y,
+            torch.optim.Adam([p.requires_grad_() for p in keys.parameters(model)], rate),
+            epochs=epochs,
+            batch_size=batch_size,
+            seed=whole("seed", seed, 0) + number,  # in another order each time, so that their noise averages out
+            loss=lambda outputs, labels: loss(main_output(outputs), labels),
+            anneal=True,
+            augment=partial(_shifted, shift, number),
+        )
+        directions.append((keys.vector(model) - start).cpu())
+        if not directions[-1].isfinite().all():
+            raise InputError(f"Fine-tuning on shifts[{number}] gave NaN. Check what it returns, or lower rate.")
+    return torch.stack(directions)
+
+
+def _shifted(shift: Shift, number: int, inputs: Tensor) -> Tensor:
+    shifted = shift(inputs)
+    if not isinstance(shifted, Tensor) or shifted.shape[:1] != inputs.shape[:1]:
+        found = f"shape {list(shifted.shape)}" if isinstance(shifted, Tensor) else f"a {type(shifted).__name__}"
+        raise InputError(f"shifts[{number}] returned {found}. It must return a tensor of the same {len(inputs)} rows.")
+    return shifted.to(inputs.device, inputs.dtype if inputs.is_floating_point() else None)

@@ -1,0 +1,147 @@
+"""Guided search on CIFAR-10: its directions, its development, and its scoring, with the rivals that get tuned."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+import privtune as pt
+from privtune.data.shifts import shift
+from privtune.feedback.metrics import hits
+from privtune.lab.handles import DataHandle, Weights
+from privtune.lab.steps.cifar import as_batch, split
+from privtune.models import predict, resnet26
+
+Labelled = tuple[Tensor, Tensor]
+
+
+def learn(
+    data: DataHandle,
+    source: Weights,
+    width: int,
+    shifts: Sequence[str],
+    rows: int,
+    rate: float,
+    batch_size: int,
+    seed: int,
+    device: torch.device,
+) -> dict[str, Any]:
+    """A direction for each of `shifts`, from one pass over the first `rows` training images."""
+    train, rng = data.load()["train"], np.random.default_rng(seed)
+    model = source.load_into(resnet26(width)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    directions = pt.learn_directions(
+        pt.KeyParameters(model, "norm"),
+        as_batch(train.x[:rows]),
+        train.y[:rows],
+        shifts=[partial(shift_batch, name=name, rng=rng) for name in shifts],
+        rate=rate,
+        batch_size=batch_size,
+        batch_stats=True,
+        seed=seed,
+    )
+    return {"lengths": directions.norm(dim=1), "weights": dict(zip(shifts, map(torch.clone, directions), strict=True))}
+
+
+def develop(
+    data: DataHandle,
+    source: Weights,
+    width: int,
+    shift: str,
+    method: str,
+    settings: dict[str, float],
+    first: int,
+    support: int,
+    holdout: int,
+    batch_stats: int,
+    seed: int,
+    device: torch.device,
+    queries: int = 0,
+    directions: Weights | None = None,
+) -> dict[str, Any]:
+    """The provider rehearses `method` on a development shift of its own training images, from row `first` on."""
+    train, rows = data.load()["train"], slice(first, first + support + holdout)
+    if rows.stop > len(train.y):
+        raise pt.InputError(f"Development needs {rows.stop} training images, and there are {len(train.y)}. Use fewer.")
+    x, y = shift_batch(as_batch(train.x[rows]), shift, np.random.default_rng(seed)), torch.from_numpy(train.y[rows])
+    keys = pt.KeyParameters(source.load_into(resnet26(width)).to(device), "norm")
+    parts = [(x[:support], y[:support]), (x[support:], y[support:])]
+    return _adapted(keys, parts, method, settings, queries, _chosen(directions, ()), (), batch_stats, seed)
+
+
+def score(
+    data: DataHandle,
+    source: Weights,
+    width: int,
+    corruption: str,
+    method: str,
+    settings: dict[str, float],
+    support: int,
+    holdout: int,
+    batch_stats: int,
+    seed: int,
+    device: torch.device,
+    queries: int = 0,
+    directions: Weights | None = None,
+    without: Sequence[str] = (),
+    watch: Sequence[int] = (),
+) -> dict[str, Any]:
+    """`method` on one of the 15 corruptions, with the images and the holder of `cifar.adapt`.
+
+    Guided search leaves out the directions named in `without`. Holdout error is also recorded after each number of
+    queries in `watch`.
+    """
+    keys = pt.KeyParameters(source.load_into(resnet26(width)).to(device), "norm")
+    parts = split(data, corruption, support, holdout, seed)
+    return _adapted(keys, parts, method, settings, queries, _chosen(directions, without), watch, batch_stats, seed)
+
+
+def shift_batch(images: Tensor, name: str, rng: np.random.Generator) -> Tensor:
+    """A named shift of uint8 `images` [rows, 3, size, size]."""
+    return as_batch(shift(images.permute(0, 2, 3, 1).cpu().numpy(), name, rng))
+
+
+def _chosen(directions: Weights | None, without: Sequence[str]) -> dict[str, Tensor]:
+    stored = load_file(directions.path) if directions and directions.path else {}
+    return {name: stored[name] for name in sorted(stored) if name not in without}
+
+
+def _adapted(
+    keys: pt.KeyParameters,
+    parts: list[Labelled],
+    method: str,
+    settings: dict[str, Any],
+    queries: int,
+    directions: dict[str, Tensor],
+    watch: Sequence[int],
+    batch_stats: int,
+    seed: int,
+) -> dict[str, Any]:
+    (x, y), (holdout_x, holdout_y) = parts
+    holder = pt.DataHolder(keys, x, y, budget=queries, batch_stats=batch_stats)
+
+    def correct(theta: Tensor) -> Tensor:
+        deployed = holder.finalize(theta).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return hits(predict(deployed, holdout_x, batch_size=batch_stats), holdout_y)
+
+    if method == "Tent":  # for as many steps as in `cifar.adapt`
+        epochs = min(10, max(1, 5000 // len(y)))
+        return {"correct": correct(pt.baselines.tent(keys, x, epochs=epochs, seed=seed, **settings))}
+    search = {
+        "Guided": lambda: pt.GuidedSearch(keys, list(directions.values()), seed=seed, **settings),
+        "LCPS": lambda: pt.LCPS(keys, seed=seed, **settings),
+        "CMA-ES": lambda: pt.CMAES(keys, seed=seed, **settings),
+    }[method]()
+    run = pt.tune(search, holder, checkpoints=[0, *watch])
+    result = {
+        "spent": holder.spent,
+        "watched_error": [100 * (1 - correct(run.snapshots[n]).double().mean().item()) for n in watch],
+        "correct": correct(run.theta),
+    }
+    if isinstance(search, pt.GuidedSearch):
+        mix = dict(zip(directions, search.mix.tolist(), strict=True))
+        result |= {"mix": mix, "correct_unasked": correct(run.snapshots[0])}
+    return result
