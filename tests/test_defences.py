@@ -1,19 +1,23 @@
 """Each defence on a planted leak, the rules that tune them, and the intervals of their tables."""
 
 import copy
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
 import privtune as pt
 from privtune.lab import below
 from privtune.lab.cells import Cells, count, papers_table
+from privtune.lab.handles import Weights
 from privtune.lab.intervals import Estimate
+from privtune.lab.steps.bench import Bench
 from privtune.lab.steps.comparison import CANDIDATES, choose_plan
+from privtune.lab.steps.defences import _Workshop
 from privtune.leakage import panel
 from privtune.leakage.defences import ARL, DL, DP, LEACE, Examples, Noisy, Siamese
 from privtune.leakage.defences.siamese import contrastive
@@ -23,6 +27,7 @@ from privtune.leakage.training import Network, Schedule, train, trained_head
 from privtune.models import ir_se, seeded
 from privtune.models.heads import head
 from privtune.models.resnet import Standardise
+from test_face_training import SETUP, SMALL
 from test_models import sizes
 
 RECIPE = Recipe(100, "cross-entropy", "Adam", 3e-3, 0.0)
@@ -82,6 +87,19 @@ def assert_hides_the_leak(defence, device):
 @pytest.mark.parametrize("defence", DEFENCES, ids=lambda defence: type(defence).__name__)
 def test_a_defence_hides_a_planted_leak_and_keeps_the_main_task(defence):
     assert_hides_the_leak(defence, "cpu")
+
+
+def test_a_plan_on_stored_embeddings_equals_the_defended_network(tmp_path):
+    bench = Bench(SMALL, SETUP, "gender", 0, tmp_path, torch.device("cpu"))
+    safetensors.torch.save_file(
+        {name: value.contiguous() for name, value in bench.trained(RECIPE, 9).network.state_dict().items()},
+        tmp_path / "network",
+    )
+    workshop = _Workshop(bench, asdict(RECIPE), Weights("", tmp_path / "network"), "race")
+    plain, erased = (workshop.defended(plan) for plan in ([], [["Siamese", {}], ["LEACE", {}]]))
+    whole = erased.network.embed(bench.sets["report"].images)
+    torch.testing.assert_close(erased.embeddings("report"), whole, rtol=0, atol=1e-4)
+    assert not torch.allclose(whole, plain.embeddings("report"), atol=0.01)
 
 
 def test_the_noises_have_their_stated_sizes():

@@ -51,7 +51,7 @@ class Network(nn.Module):
 
     def embed(self, images: Tensor) -> Tensor:
         """The embeddings of the centre crops, in eval mode."""
-        return predict(self.eval().body, self._crop(images))
+        return predict(self.eval().body, self._crop(images), batch_size=500 if images.is_cuda else 200)
 
     def classify(self, embeddings: Tensor) -> np.ndarray:
         return predict(self.eval().head, embeddings, batch_size=4096).argmax(dim=1).numpy()

@@ -123,10 +123,13 @@ class Trained:
     def embeddings(self, rows: str) -> Tensor:
         if rows not in self._embeddings:
             with seeded(1000 * self.bench.seed + 500 + list(self.bench.sets).index(rows)):  # a defence may add noise
-                self._embeddings[rows] = self.network.embed(self.bench.sets[rows].images)
+                self._embeddings[rows] = self._embed(rows)
         if not self._embeddings[rows].isfinite().all():
             raise pt.TrialFailed("diverged")
         return self._embeddings[rows]
+
+    def _embed(self, rows: str) -> Tensor:
+        return self.network.embed(self.bench.sets[rows].images)
 
     def labels(self, rows: str, attribute: str) -> np.ndarray:
         return self.bench.sets[rows].labels[attribute]
@@ -195,7 +198,7 @@ class Trained:
             "panel": dict(zip(audit.adversaries.adversary, audit.adversaries.risk, strict=True)),
         }
         if self.bench.data.name == "fairface":  # CelebA's terms allow only aggregates
-            columns = {
+            columns: dict[str, Any] = {
                 "row": self.bench.sets["report"].rows,
                 "main": labels,
                 "answer": self.network.classify(self.embeddings("report")),

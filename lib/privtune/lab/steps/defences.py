@@ -1,18 +1,18 @@
 """The units that tune a defence and measure it. A `plan` is a list of defences in order, each as [name, settings]."""
 
-from functools import cache
-from json import dumps, loads
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import privtune as pt
 from privtune.lab.handles import DataHandle, Weights
 from privtune.lab.steps.bench import Bench, Settings, Trained
 from privtune.leakage import panel
 from privtune.leakage.defences import DEFENCES, Examples
+from privtune.leakage.defences.base import Filter
 from privtune.leakage.recipes import Recipe
 from privtune.leakage.risk import risk, risk_interval
 from privtune.leakage.training import Network
@@ -21,23 +21,37 @@ Plan = list[list[Any]]
 _STOCK_ADVERSARY = Recipe(100, "cross-entropy", "Adam", 1e-3, weight_decay=0.0)
 
 
+class _Filtered(Trained):
+    """A network whose body is that of `before` and then a filter, so that no image has to be embedded again."""
+
+    def __init__(self, before: Trained, network: Network) -> None:
+        super().__init__(before.bench, network)
+        self._before = before
+
+    def _embed(self, rows: str) -> Tensor:
+        with torch.no_grad():
+            return self.network.body.get_submodule("1")(self._before.embeddings(rows).to(self.bench.device)).cpu()
+
+
 class _Workshop:
     """Applies plans to one stored network. Plans that begin alike share that work."""
 
     def __init__(self, bench: Bench, recipe: Settings, weights: Weights, private: str) -> None:
-        self.bench, self.start, rows = bench, bench.build(Recipe(**recipe)), bench.sets["network"]
-        weights.load_into(self.start)
+        self.bench, network, rows = bench, bench.build(Recipe(**recipe)), bench.sets["network"]
+        weights.load_into(network)
         labels = (torch.from_numpy(rows.labels[name]).to(bench.device) for name in (bench.main, private))
-        self.examples, self._network = Examples(rows.images, *labels), cache(self._applied)
+        self.examples, self._starts = Examples(rows.images, *labels), {"[]": Trained(bench, network)}
 
     def defended(self, plan: Plan) -> Trained:
-        return Trained(self.bench, self._applied(dumps(plan)))
-
-    def _applied(self, plan: str) -> Network:
-        if not (steps := loads(plan)):
-            return self.start
-        before, (name, settings) = self._network(dumps(steps[:-1])), steps[-1]
-        return DEFENCES[name](**settings).apply(before, self.examples, self.bench.setup["hidden"], self.bench.seed)
+        if not plan:
+            return self._starts["[]"]
+        if (start := str(plan[:-1])) not in self._starts:
+            self._starts[start] = self.defended(plan[:-1])
+        before, (name, settings) = self._starts[start], plan[-1]
+        defence, given = DEFENCES[name](**settings), (self.examples, self.bench.setup["hidden"], self.bench.seed)
+        if isinstance(defence, Filter):
+            return _Filtered(before, defence.attach(before.network, before.embeddings("network"), *given))
+        return Trained(self.bench, defence.apply(before.network, *given))
 
 
 def try_plans(

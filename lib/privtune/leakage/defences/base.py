@@ -41,7 +41,10 @@ class Filter(Defence):
         """That module, from the examples' `embeddings` and on their device."""
 
     def apply(self, network: Network, examples: Examples, hidden: int, seed: int) -> Network:
-        embeddings = network.embed(examples.images)
+        return self.attach(network, network.embed(examples.images), examples, hidden, seed)
+
+    def attach(self, network: Network, embeddings: Tensor, examples: Examples, hidden: int, seed: int) -> Network:
+        """`apply`, for a caller that has the examples' embeddings. The result's body is the old one and the filter."""
         embeddings = embeddings.to(worthwhile(examples.images.device, embeddings.shape[1] * hidden))
         with seeded(seed):
             module = self.fit(embeddings, examples).eval()
