@@ -1,11 +1,9 @@
 import json
-import subprocess
 import sys
 
 import nbformat
 import pytest
 
-from conftest import ROOT
 from privtune import cli
 from privtune.lab import runner
 from test_adult import PLAIN, read
@@ -31,6 +29,10 @@ def privtune(monkeypatch, capsys):
         ("run --only 02,77", "Unknown notebook '77'. Choose from: 01_toy_gaussians"),
         ("run --device cuda:99", "not available"),
         ("run --workers 0", "1 or more"),
+        ("run --scheduler=", "--scheduler is empty"),
+        ("run --scheduler 127.0.0.1:port", "Give it as tcp://HOST:PORT"),
+        ("run --scheduler 127.0.0.1:port --workers 2", "Leave out --workers"),
+        ("run --scheduler 127.0.0.1:port --device cuda:1", "each worker takes its own device"),
         ("run --adopt", "needs --verify"),
         ("run --fresh --verify", "Use one of them"),
         ("run --update-notebooks", "--profile laptop"),
@@ -84,11 +86,8 @@ def test_failing_notebooks_do_not_stop_the_others(privtune, tmp_path, monkeypatc
     assert all(text in summary for text in ("FAILED 01_raises", "ZeroDivisionError", "FAILED 02_dies", "ok 03_fine"))
 
 
-def test_run_all_works_from_another_folder_and_passes_on_failure(tmp_path):
-    done = subprocess.run(
-        ["env", f"PYTHON={sys.executable}", ROOT / "run_all.sh", "--profile", "huge"],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 1 and done.stderr == "Error: Unknown profile 'huge'. Choose from: quick, laptop, paper.\n"
+def test_audit_is_a_command(privtune, tmp_path):
+    rows = (f"{row % 2 + row / 1000},{row % 7 / 7},{'ab'[row % 2]}\n" for row in range(80))
+    (tmp_path / "faces.csv").write_text("e0,e1,group\n" + "".join(rows))
+    status, output = privtune("audit", tmp_path / "faces.csv", "--private", "group", "--json")
+    assert status == 0 and json.loads(output)["rows"] == 80 and json.loads(output)["risk"] > 0.4

@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from privtune import data as datasets
+from privtune.audit_command import audit_file
 from privtune.errors import InputError, PrivtuneError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help=__doc__)
@@ -107,6 +108,9 @@ def describe_data(
         return
     for key, value in summary.items():
         print(f"{key}: {', '.join(f'{k} {v}' for k, v in value.items()) if isinstance(value, dict) else value}")
+
+
+app.command("audit")(audit_file)
 
 
 def main() -> None:
