@@ -189,6 +189,20 @@ def test_a_worker_killed_mid_unit_loses_nothing(address, shared, tmp_path, backg
     assert len(stored(tmp_path)) == 5
 
 
+def test_a_unit_that_kills_its_workers_is_named(address, tmp_path):
+    def allow(failures, dask_scheduler):
+        dask_scheduler.allowed_failures = failures
+
+    unit = define(tmp_path, "import os\ndef unit(n):\n    os._exit(1)\n")
+    with Client(address, set_as_default=False) as client:
+        client.run_on_scheduler(allow, 0)
+        try:
+            with pytest.raises(cluster.ClusterFailed, match=r"died while computing unit\(n=7\).*more memory"):
+                run(unit, grid(n=[7]), out=str(tmp_path), scheduler=address)
+        finally:
+            client.run_on_scheduler(allow, 3)
+
+
 def test_a_run_waits_for_workers_refuses_threaded_ones_and_reports_a_lost_scheduler(tmp_path, background, monkeypatch):
     processes = Processes(tmp_path)
     try:
@@ -274,7 +288,7 @@ def test_local_workers_take_the_gpus_in_turn(monkeypatch):
 
 
 def test_the_documented_recipe_builds_its_job_script(tmp_path, monkeypatch):
-    jobqueue = pytest.importorskip("dask_jobqueue")
+    import dask_jobqueue as jobqueue
     from distributed.cli.dask_worker import main as worker_command
 
     class Unsubmitted(jobqueue.SLURMCluster):
