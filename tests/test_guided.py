@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -6,10 +7,14 @@ import torch
 from cmaes import SepCMA
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 import privtune as pt
+from conftest import ROOT
+from privtune.lab.handles import DataHandle, Weights
+from privtune.lab.steps import cifar, guided
 from privtune.models import seeded
 
 DIRECTIONS = torch.tensor([[1.0, 1, 1, 1, 0, 0, 0, 0, 0], [0, 0, 0, 0, 1, 1, 1, 1, 0], [0, 0, 0, 0, 0, 0, 0, 0, 3]])
@@ -193,3 +198,41 @@ def test_bad_input():
     ]:
         with pytest.raises(pt.InputError, match=message):
             call()
+
+
+def test_the_manual_example_gains_from_its_queries():
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "guided.md").read_text(), re.DOTALL)[0], names := {})
+    scores = names["run"].history["mean"]
+    assert names["holder"].spent == 100 and scores.iloc[-1] > scores.iloc[0] + 0.1
+
+
+@pytest.fixture(scope="module")
+def unit(tmp_path_factory):
+    """The arguments that the CIFAR units share, with a small source network."""
+    data, cpu = DataHandle("cifar10", None, (("test", 10), ("train", 456))), torch.device("cpu")
+    path = tmp_path_factory.mktemp("weights") / "source"
+    weights = cifar.pretrain(data, 4, 256, 15, 0, cpu)["weights"]
+    save_file({name: tensor.contiguous() for name, tensor in weights.items()}, path)
+    return {"data": data, "source": Weights("source", path), "width": 4, "seed": 0, "device": cpu}
+
+
+ROWS = {"corruption": "brightness", "support": 50, "holdout": 100, "batch_stats": 10}
+
+
+@pytest.mark.parametrize(("method", "tuned"), [("Tent", {"rate": 0.1}), ("LCPS", {"step": 0.5})])
+def test_a_rival_differs_from_notebook_05_by_its_setting_alone(unit, method, tuned):
+    theirs = cifar.adapt(method=method, queries=10, **unit, **ROWS)["correct"]
+    same, other = (guided.score(method=method, settings=each, queries=10, **unit, **ROWS) for each in ({}, tuned))
+    assert torch.equal(same["correct"], theirs) and not torch.equal(other["correct"], theirs)
+
+
+def test_a_direction_that_is_left_out_plays_no_part(unit, tmp_path):
+    learnt = guided.learn(shifts=["speckle", "gamma"], rows=40, rate=0.3, batch_size=10, **unit)["weights"]
+
+    def result(names, without):
+        save_file({name: learnt[name] for name in names}, path := tmp_path / "-".join(names))
+        options = {"directions": Weights("", path), "without": without, "queries": 4}
+        return guided.score(method="Guided", settings={}, **options, **unit, **ROWS)
+
+    left_out, never_learnt = result(["speckle", "gamma"], ["speckle"]), result(["gamma"], [])
+    assert left_out["mix"] == never_learnt["mix"] and torch.equal(left_out["correct"], never_learnt["correct"])
