@@ -41,6 +41,13 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
-        for target in re.findall(r"\]\((?!https?:|#)([\w./-]+)(?:#[\w-]+)?\)", page.read_text()):
+    for page in [
+        ROOT / "README.md",
+        *ROOT.glob("docs/*.md"),
+        *ROOT.glob("notebooks/*.ipynb"),
+        ROOT / "results/laptop/README.md",
+    ]:
+        for target in re.findall(
+            r"\]\((?!https?:|#)([\w./-]+)(?:#[\w-]+)?\)", re.sub(r"(?s)```.*?```", "", page.read_text())
+        ):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

@@ -1,13 +1,15 @@
 """Checksummed downloads, which leave either the right file or none."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pooch
-
 from privtune.errors import MissingData
+
+with warnings.catch_warnings(action="ignore"):  # in a notebook it asks for widgets, though its text bar works
+    import pooch
 
 
 @dataclass(frozen=True)
