@@ -1,5 +1,3 @@
-import json
-
 import pytest
 import torch
 import torchvision
@@ -8,19 +6,13 @@ from torch import nn
 import privtune as pt
 from conftest import ROOT
 from privtune.data.vocabulary import token_count
+from privtune.lab.sizes import read_sizes
 from privtune.lab.steps.adult import WIDTH
 from privtune.models import TextCNN, fit, flip_and_shift, mlp, resnet26
 
 
 def sizes(number, profile):
-    """A notebook's own settings for a profile, from its cell of sizes."""
-    from privtune.data.corruptions import CORRUPTIONS
-
-    cells = json.loads(next((ROOT / "notebooks").glob(f"{number}_*.ipynb")).read_text())["cells"]
-    source = next("".join(cell["source"]) for cell in cells if "lab.sizes(" in "".join(cell["source"]))
-    names = {"lab": type("Lab", (), {"sizes": dict}), "CORRUPTIONS": CORRUPTIONS}
-    exec(source, names)
-    return names["size"][profile]
+    return read_sizes(next((ROOT / "notebooks").glob(f"{number}_*.ipynb")), profile)
 
 
 def test_the_paper_profile_has_the_papers_sizes():

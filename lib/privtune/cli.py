@@ -44,6 +44,9 @@ def run(
     update_notebooks: Annotated[
         bool, typer.Option("--update-notebooks", help="Store a rerun from the records in notebooks/.")
     ] = False,
+    estimate: Annotated[
+        bool, typer.Option("--estimate", help="Run nothing: time a few steps, and print what each notebook would take.")
+    ] = False,
 ) -> None:
     """Run the notebooks, reusing the records of finished units."""
     from privtune.lab import runner
@@ -56,6 +59,12 @@ def run(
     if update_notebooks and (not checkout() or folder != results_folder("laptop") or profile != "laptop" or seed):
         raise InputError("--update-notebooks needs a clone and --profile laptop, without --out or --seed.")
     notebooks, outcomes = runner.select(only), []
+    if estimate:
+        from privtune.lab.estimate import report
+
+        for line in report(notebooks, options):
+            print(line, flush=True)
+        return
     if scheduler:
         from privtune.lab import cluster
 

@@ -72,6 +72,16 @@ def four_sets(data: DataHandle, adversary: int, choose: int, device: torch.devic
     return sets
 
 
+def new_network(setup: Settings, kind_of_head: str, classes: int, device: torch.device) -> Network:
+    width, pixels = setup["width"], setup["pixels"]
+    body, outputs = {
+        "VGG16": lambda: (vgg16(width), vgg16_outputs(width, pixels)),
+        "IR-SE-50": lambda: (ir_se.ir_se_50(width, pixels), ir_se.OUTPUTS),
+    }[setup.get("body", "VGG16")]()
+    network = Network(body, head(kind_of_head, outputs, classes, setup["hidden"]), pixels)
+    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 class Bench:
     """Trains and measures networks for one main task. Each training is kept in `workspace`, for every search."""
 
@@ -84,14 +94,8 @@ class Bench:
         self.folder = workspace / name_of(data.load().fingerprint, setup, main, seed)
 
     def build(self, recipe: Recipe) -> Network:
-        width, pixels = self.setup["width"], self.setup["pixels"]
         with seeded(self.seed):
-            body, outputs = {
-                "VGG16": lambda: (vgg16(width), vgg16_outputs(width, pixels)),
-                "IR-SE-50": lambda: (ir_se.ir_se_50(width, pixels), ir_se.OUTPUTS),
-            }[self.setup.get("body", "VGG16")]()
-            network = Network(body, head(recipe.head, outputs, self.classes, self.setup["hidden"]), pixels)
-        return network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            return new_network(self.setup, recipe.head, self.classes, self.device)
 
     def trained(self, recipe: Recipe, epochs: int) -> "Trained":
         network, rows, folder = self.build(recipe), self.sets["network"], self.folder / name_of(asdict(recipe))
