@@ -8,35 +8,21 @@ import papermill
 import pytest
 
 from conftest import ROOT
-from privtune.lab import runner
+from privtune.lab import runner, summary
+from privtune.lab.claims import read_claims
 from privtune.lab.options import Options
 from privtune.lab.records import read_record
 
-RESULTS = {
-    "01_toy_gaussians": "feedback-fig2 feedback-fig8",
-    "02_adult": "feedback-fig1b feedback-fig3a feedback-fig6a feedback-fig6b",
-    "03_adult_fairness": "feedback-fig5",
-    "04_amazon": "feedback-fig3b feedback-fig3c feedback-fig7",
-    "05_cifar10c": "feedback-fig4a feedback-fig4b feedback-table1",
-    "06_layerwise_ablations": "feedback-fig6c feedback-fig9 feedback-b4 feedback-visda",
-    "07_fairface_adversary": "leakage-fig2a leakage-fig2b",
-    "08_fairface_search": "leakage-fig3",
-    "09_fairface_defences": "leakage-table2 leakage-table3 leakage-fig7 leakage-fig8",
-    "10_fairface_hyperparameters": "leakage-fig4 leakage-fig5a leakage-fig5b leakage-fig6",
-    "11_fairface_inception_resnet": "leakage-table4",
-    "12_celeba": "leakage-table5",
-    "13_guided_search": "beyond-guided",
-    "14_stronger_adversaries": "beyond-audit",
-}
 LAPTOP = ROOT / "results" / "laptop"
-PUBLISHED = set(pd.read_csv(LAPTOP / "claims.csv").notebook)
+CLAIMS = read_claims(LAPTOP / "claims.csv")
+PUBLISHED = set(CLAIMS.notebook)
 NOTEBOOKS = pytest.mark.parametrize("path", runner.select(None), ids=lambda path: path.stem)
 
 
 def claims_with_files(folder, notebook):
     """The notebook's claims, once it is seen that each of its results has claims and both of its files."""
     claims = pd.read_csv(folder / "claims.csv").query("notebook == @notebook")
-    assert set(claims.id) == set(RESULTS[notebook].split())
+    assert set(claims.id) == set(summary.RESULTS[notebook][0].split())
     for name in claims.id:
         endings = {path.suffix for kind in ("figures", "tables") for path in (folder / kind).glob(f"{name}.*")}
         assert {".png", ".pdf"} <= endings or {".csv", ".tex"} <= endings, name
@@ -47,7 +33,8 @@ def claims_with_files(folder, notebook):
 def test_quick_from_scratch(path, tmp_path):
     outcome = runner.run_notebook(path, Options("quick", out=str(tmp_path)))
     assert outcome.status == "ok", outcome.message
-    assert set(claims_with_files(tmp_path, path.stem).verdict) == {"not run"}
+    if path.stem in summary.RESULTS:
+        assert set(claims_with_files(tmp_path, path.stem).verdict) == {"not run"}
 
 
 @pytest.mark.parametrize("notebook", sorted(PUBLISHED))
@@ -60,13 +47,47 @@ def test_the_committed_results_are_complete(notebook):
 def test_the_committed_outputs_are_a_rerun_without_data(path):
     # nbval compares nothing in a cell that was never executed.
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
-    if path.stem not in PUBLISHED:
+    if path.stem in summary.RESULTS.keys() - PUBLISHED:
         assert not any(cell.outputs for cell in cells)
         return
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert not any("injected-parameters" in cell.metadata.get("tags", []) for cell in cells)
     printed = "".join(output.get("text", "") for cell in cells for output in cell.outputs)
-    assert "computed nothing" in printed and not re.search(r"computed \d|real data|/(home|root|tmp|Users)/", printed)
+    assert not re.search(r"computed \d|real data|/(home|root|tmp|Users)/|site-packages", printed)
+    assert "computed nothing" in printed or path.stem not in summary.RESULTS
+
+
+def shown(notebook):
+    cells = nbformat.read(ROOT / "notebooks" / f"{notebook}.ipynb", 4).cells
+    return [output.get("data", {}).get("text/markdown") for cell in cells for output in cell.get("outputs", [])]
+
+
+@pytest.mark.parametrize("notebook", sorted(PUBLISHED))
+def test_claims_csv_is_what_the_records_give(notebook):
+    # nbval shows that the stored outputs come from the records.
+    assert summary.claims_markdown(CLAIMS.query("notebook == @notebook")) in shown(notebook)
+
+
+def test_the_generated_pages_follow_claims_csv():
+    readme = (ROOT / "README.md").read_text()
+    assert summary.with_headlines(readme, CLAIMS) == readme
+    assert summary.with_headlines(readme, CLAIMS.assign(verdict="fails")) != readme
+    assert summary.results_page(CLAIMS, "laptop", LAPTOP) == (LAPTOP / "README.md").read_text()
+    assert summary.sections(CLAIMS, "laptop", LAPTOP, ROOT / "notebooks") in shown("16_claims")
+
+
+def test_an_id_without_a_claim_is_shown_as_not_run():
+    page = summary.results_page(CLAIMS.query("id != 'feedback-fig8'"), "laptop", LAPTOP)
+    assert "| feedback-fig8 |  |  |  | not run |" in page
+
+
+def test_every_result_of_both_papers_has_a_notebook():
+    feedback = "fig1b fig2 fig3a fig3b fig3c fig4a fig4b fig5 fig6a fig6b fig6c fig7 fig8 fig9 table1 b4 visda"
+    leakage = "fig2a fig2b fig3 fig4 fig5a fig5b fig6 fig7 fig8 table2 table3 table4 table5"
+    sources = {"feedback": feedback, "leakage": leakage, "beyond": "guided audit"}
+    wanted = [f"{source}-{name}" for source, names in sources.items() for name in names.split()]
+    assert sorted(name for ids, _ in summary.RESULTS.values() for name in ids.split()) == sorted(wanted)
+    assert set(summary.RESULTS) <= {path.stem for path in runner.select(None)}
 
 
 def test_the_committed_records_are_whole_and_from_real_data():

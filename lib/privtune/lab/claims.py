@@ -10,7 +10,8 @@ from filelock import FileLock
 from privtune.errors import InputError
 from privtune.files import write_atomically
 from privtune.lab.intervals import Estimate
-from privtune.lab.tables import as_csv, from_csv, markdown
+from privtune.lab.summary import results_page
+from privtune.lab.tables import as_csv, from_csv
 
 COLUMNS = ["id", "notebook", "claim", "paper", "ours", "low", "high", "verdict"]
 
@@ -46,12 +47,6 @@ def within(margin: float) -> Rule:
     return Rule(-margin, margin)
 
 
-def claims_markdown(claims: pd.DataFrame) -> str:
-    """Claims as a table for reading, with each interval beside its value."""
-    ours = [f"{row.ours} [{row.low}, {row.high}]" if row.ours else "" for row in claims.itertuples()]
-    return markdown(claims.assign(ours=ours)[["id", "claim", "paper", "ours", "verdict"]])
-
-
 def write_claims(folder: Path, profile: str, notebook: str, claims: pd.DataFrame) -> None:
     """Replace one notebook's rows in the folder's claims.csv, and write its README from that file."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -61,7 +56,7 @@ def write_claims(folder: Path, profile: str, notebook: str, claims: pd.DataFrame
             stored = read_claims(path)
             claims = pd.concat([stored[stored.notebook != notebook], claims]).sort_values("notebook", kind="stable")
         write_atomically(path, as_csv(claims))
-        write_atomically(folder / "README.md", _readme(folder, profile, claims))
+        write_atomically(folder / "README.md", results_page(claims, profile, folder))
 
 
 def read_claims(path: Path) -> pd.DataFrame:
@@ -73,19 +68,3 @@ def read_claims(path: Path) -> pd.DataFrame:
             f"{path} does not have the columns {', '.join(COLUMNS)}. Move it away: the notebooks write it again "
             "from their records."
         ) from None
-
-
-def _readme(folder: Path, profile: str, claims: pd.DataFrame) -> str:
-    page = [
-        f"# Results of the `{profile}` profile",
-        "`privtune run` writes this page from `claims.csv`. Brackets hold 95% intervals. A claim `holds` if its "
-        "whole interval meets its rule, `fails` if none of it does, and is `unclear` otherwise. The column "
-        "`paper` quotes the paper, whose scale may differ from this profile's.",
-    ]
-    for notebook, rows in claims.groupby("notebook"):
-        files = (
-            f"{kind}/{name}.{end}" for name in rows.id.unique() for kind, end in [("figures", "png"), ("tables", "csv")]
-        )
-        links = [f"[{Path(file).stem}]({file})" for file in files if (folder / file).exists()]
-        page += [f"## {notebook}", ", ".join(links), claims_markdown(rows)]
-    return "\n\n".join(page) + "\n"

@@ -10,13 +10,14 @@ from matplotlib.figure import Figure
 
 from privtune.data import data_root, reader
 from privtune.errors import InputError, VerificationFailed
-from privtune.lab.claims import COLUMNS, Rule, claims_markdown, write_claims
+from privtune.lab.claims import COLUMNS, Rule, write_claims
 from privtune.lab.experiments import Experiments
 from privtune.lab.figures import save_figure, use_style
 from privtune.lab.handles import DataHandle, Weights
 from privtune.lab.intervals import Estimate
 from privtune.lab.options import Options
 from privtune.lab.records import decode
+from privtune.lab.summary import claims_markdown
 from privtune.lab.tables import formatted, markdown, save_table
 from privtune.lab.units import UnitFunction, make_units
 

@@ -17,8 +17,10 @@ from traitlets.config import Config
 
 from privtune.errors import InputError
 from privtune.files import write_atomically
+from privtune.lab.claims import read_claims
 from privtune.lab.locks import notebook_turn
 from privtune.lab.options import Options, notebooks_folder
+from privtune.lab.summary import with_headlines
 
 _CELL_PARAMETERS = ("profile", "data", "seed", "device")
 
@@ -58,6 +60,7 @@ def run_notebook(path: Path, options: Options, *, update: bool = False, data_opt
             _execute(path, copy, parameters=parameters, stdout_file=sys.stdout, stderr_file=sys.stderr)
             if update:
                 store_outputs(path)
+                _store_headlines(Path(options.out or "."), path.parents[1] / "README.md")
     except papermill.PapermillExecutionError as error:
         status = "skipped" if data_optional and error.ename == "MissingData" else "FAILED"
         ours = error.ename in ("ClusterFailed", "InputError", "MissingData", "VerificationFailed")
@@ -80,6 +83,10 @@ def store_outputs(path: Path) -> None:
         if cell.cell_type == "code":
             cell.outputs = _joined_streams(cell.outputs)
     write_atomically(path, nbformat.writes(nbformat.from_dict(notebook)) + "\n")
+
+
+def _store_headlines(results: Path, readme: Path) -> None:
+    write_atomically(readme, with_headlines(readme.read_text("utf-8"), read_claims(results / "claims.csv")))
 
 
 def _joined_streams(outputs: list[Any]) -> list[Any]:
