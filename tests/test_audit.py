@@ -7,6 +7,7 @@ import torch
 from scipy import stats
 
 import privtune as pt
+from privtune.leakage import panel
 from privtune.leakage.risk import risk, risk_interval
 
 ROWS = 4000
@@ -114,3 +115,9 @@ def test_the_interval_covers():
 def test_bad_input(change, message):
     with pytest.raises(pt.InputError, match=message):
         pt.audit(**{"embeddings": np.eye(40), "private": [0, 1] * 20} | change)
+
+
+def test_the_probe_never_guesses_a_class_that_it_has_not_seen():
+    labels = np.repeat([0, 2], 50)
+    z = np.random.default_rng(0).normal(size=(100, 3)) + 4 * labels[:, None]
+    assert np.array_equal(panel.probe(z, labels)(z), labels)

@@ -4,7 +4,8 @@ import pytest
 from scipy import stats
 
 from privtune.lab import Lab, above, below, within
-from privtune.lab.correlations import correlation
+from privtune.lab.claims import read_claims
+from privtune.lab.correlations import TOO_FEW, correlation
 from privtune.lab.figures import panels
 from privtune.lab.intervals import Estimate, over_runs, paired_points, worst_of
 
@@ -102,3 +103,10 @@ def test_a_partial_correlation_removes_a_confounder_and_resamples_configurations
     assert correlation(trials, "a", "b", ["cause"]).low < 0
     assert correlation(pd.concat([trials] * 3), "a", "b").low == pytest.approx(plain.low)
     assert correlation(trials.assign(a=1.0), "a", "b") is None
+
+
+def test_too_few_usable_trials_are_unclear(tmp_path):
+    lab = Lab("99_example", out=str(tmp_path))
+    lab.claim("result", "It varies", TOO_FEW, above(0.05))
+    lab.finish()
+    assert read_claims(tmp_path / "claims.csv").loc[0, ["ours", "verdict"]].tolist() == ["", "unclear"]

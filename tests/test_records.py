@@ -241,6 +241,26 @@ def test_verify_catches_stale_results_and_allows_for_another_processor(lab, reco
         verify(lab, noisy)
 
 
+def searched(trials, seed):
+    return {"table": {"status": ["ok"] * trials, "error": [0.01 * number for number in range(trials)]}}
+
+
+def test_verify_repeats_the_opening_of_a_search(lab, records):
+    lab().run(searched, trials=30, seed=0)
+    edit(records()[0], lambda record: record["provenance"].update(seconds=5000), cover_up=True)
+    edit(records()[0], lambda record: record["result"]["table"]["error"].__setitem__(20, 9), cover_up=True)
+
+    def check():
+        checking = lab(verify=True)
+        checking.run(searched, trials=30, seed=0)
+        checking.finish()
+
+    check()  # trial 20 is not reached
+    edit(records()[0], lambda record: record["result"]["table"]["error"].__setitem__(3, 9), cover_up=True)
+    with pytest.raises(VerificationFailed, match="is stored as 9 "):
+        check()
+
+
 def test_adopt_keeps_records_only_if_the_new_code_agrees(lab, tmp_path, capsys):
     old, refactored, wrong = (
         define(tmp_path, f"def unit(seed):\n    return {{'v': {body}}}\n")

@@ -9,6 +9,9 @@ from privtune.lab.intervals import RESAMPLES, Estimate
 
 Columns = dict[str, np.ndarray]
 
+# For a claim whose trials were run but give no estimate. It allows every value, so the verdict is "unclear".
+TOO_FEW = Estimate(np.nan, -np.inf, np.inf, "configurations, of which too few are usable")
+
 
 def by_configuration(statistic: Callable[[Columns], float], trials: pd.DataFrame) -> Estimate | None:
     """A statistic of the trials' numeric columns, with a bootstrap interval that draws whole configurations.

@@ -27,6 +27,7 @@ class Experiments:
         self._run, self._workspace = options.run or uuid.uuid4().hex, self._choose_workspace()
         self.workers = Workers(options, self._workspace)
         self.problems: list[str] = []
+        self._unchecked: dict[tuple[str, str], verify.Stored] = {}
         self._makers: dict[str, Unit] = {}  # which unit trained the weights with each digest
 
     def records(self, units: list[Unit], *, publish: bool) -> list[Record]:
@@ -128,25 +129,43 @@ class Experiments:
                     "function was only refactored, with --verify --adopt."
                 )
             records.append(record)
-        found = [f"{u}: the record was edited" for u, r in zip(units, records, strict=True) if not r.intact]
+        stored = list(zip(units, records, strict=True))
+        edited = [f"{unit}: the record was edited" for unit, record in stored if not record.intact]
+        print(f"{units[0].function.__name__}: checked {len(units)} checksum(s): {len(edited) or 'no'} problem(s).")
+        self.problems += edited
+        if not adoptable:
+            self._unchecked |= {(unit.name, unit.key): (unit, record) for unit, record in stored}
         # Nothing is adopted on the word of a sample that holds none of the records in question.
-        pool = [index for index, unit in enumerate(units) if not adoptable or unit in adoptable.values()]
-        picks = verify.sample([units[i] for i in pool], [records[i] for i in pool], self.options.seed)
-        chosen = [pool[pick] for pick in picks] or (pool[:1] if adoptable else [])
-        differing: set[str] = set()
-        for position, (new, _) in self.workers.map(self._ready([units[index] for index in chosen])):
-            unit, old = units[chosen[position]], records[chosen[position]]
-            differing.update(verify.what_differs(old, new))
-            found += [f"{unit}: {text}" for text in verify.mismatches(old, new, verify.siblings(unit, units, records))]
-        report = f"{units[0].function.__name__}: checked {len(units)} checksum(s), recomputed {len(chosen)} unit(s)"
-        if not chosen:
-            report += f" (each takes over {verify.SECONDS} s)"
-        if differing:
-            report += f", compared within their statistical spread (other {', '.join(sorted(differing))})"
-        if adoptable and not found:
+        elif self._recompute([each for each in stored if each[0] in adoptable.values()], "") and not edited:
             for earlier, unit in adoptable.items():
                 self.store.adopt(unit, earlier)
-            report += f", adopted {len(adoptable)}"
-        print(f"{report}: {len(found) or 'no'} problem(s).")
-        self.problems += found
+            print(f"{units[0].function.__name__}: adopted {len(adoptable)}.")
         return records
+
+    def finish(self, notebook: str) -> None:
+        """Under --verify, recompute one sample from all of the notebook's units. Then stop the workers."""
+        try:
+            if self._unchecked:
+                self._recompute(list(self._unchecked.values()), notebook)
+        finally:
+            self._unchecked = {}
+            self.workers.close()
+
+    def _recompute(self, stored: list[verify.Stored], salt: str) -> bool:
+        """Whether a sample of `stored` computes to its records. Units that need no retraining come first."""
+
+        def ready(unit: Unit) -> bool:
+            return all(self._file(each.digest) for each in unit.arguments.values() if isinstance(each, Weights))
+
+        pool = [verify.opening(*each) for each in [each for each in stored if ready(each[0])] or stored]
+        chosen, found = verify.sample(pool, f"{self.options.seed} {salt}"), []
+        differing: set[str] = set()
+        for position, (new, _) in self.workers.map(self._ready([unit for unit, _ in chosen])):
+            unit, old = chosen[position]
+            differing.update(verify.what_differs(old, new))
+            found += [f"{unit}: {text}" for text in verify.mismatches(old, new, verify.siblings(unit, stored))]
+        names = ", ".join(dict.fromkeys(unit.function.__name__ for unit, _ in chosen))
+        how = f", compared within their statistical spread (other {', '.join(sorted(differing))})" if differing else ""
+        print(f"{names}: recomputed {len(chosen)} unit(s){how}: {len(found) or 'no'} problem(s).")
+        self.problems += found
+        return not found

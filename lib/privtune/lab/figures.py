@@ -149,8 +149,10 @@ def trade_offs(rows: pd.DataFrame, methods: list[str], risk: str = "risk") -> Fi
     for ax, ((main, private), cells) in zip(axes.flat, pairs, strict=True):
         for method in methods:
             own, style = cells[cells.method == method], {"color": COLOURS[method], "marker": MARKERS[method]}
+            area = 170 if method in ("HPO", "MO-HPO+DP") else 60  # MO-HPO may lie on HPO, and a star looks small
             ax.scatter(own.accuracy, own[risk], 10, alpha=0.45, linewidths=0, **style)
-            ax.scatter(own.accuracy.mean(), own[risk].mean(), 60, label=method, edgecolors="white", **style)
+            ax.scatter(own.accuracy.mean(), own[risk].mean(), area, label=method, edgecolors="white", **style)
+        ax.locator_params("x", nbins=6)
         ax.axhline(cells.floor.mean(), color="0.4", linestyle=":", linewidth=1, label="floor")
         ax.axvline(cells.majority.mean(), color="0.4", linestyle="--", linewidth=1, label="majority rate")
         ax.set(xlabel=f"{main} accuracy".replace("_", " "), ylabel=f"risk for {private}".replace("_", " "))

@@ -1,5 +1,6 @@
 """`Lab`: the one object through which a notebook gets data and records, and puts out its results."""
 
+from math import isnan
 from types import SimpleNamespace
 from typing import Any
 
@@ -108,18 +109,15 @@ class Lab:
         """Judge a claim about `result`. Without an estimate, or in the quick profile, it is `not run`."""
         judged = estimate is not None and self.profile != "quick"
         how = f"Rule: {rule}" + (f"; interval over {estimate.over}" if estimate else "")
-        numbers = (
-            [f"{round(x, 6) + 0.0:.3g}" for x in (estimate.value, estimate.low, estimate.high)]
-            if estimate
-            else [""] * 3
-        )
+        values = (estimate.value, estimate.low, estimate.high) if estimate and not isnan(estimate.value) else ()
+        numbers = [f"{round(x, 6) + 0.0:.3g}" for x in values] or [""] * 3
         claim = f"{text}. {how}." + (f" ({self._caveat})" if self._caveat else "")
         verdict = rule.verdict(estimate) if estimate and judged else "not run"
         self._claims[result, text] = [result, self.name, claim, paper, *numbers, verdict]
 
     def finish(self) -> None:
         """Show and save the claims, stop the workers, and raise if verification found a problem."""
-        self._experiments.workers.close()
+        self._experiments.finish(self.name)
         claims = pd.DataFrame(list(self._claims.values()), columns=COLUMNS)
         if self._out:
             write_claims(self._out, self.profile, self.name, claims)

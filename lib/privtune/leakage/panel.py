@@ -50,12 +50,13 @@ def whitener(x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
 
 def probe(z: np.ndarray, labels: np.ndarray) -> Guesser:
     """The closed-form adversary: a linear discriminant with equal priors, which balanced accuracy calls for."""
-    counts, means = np.bincount(labels), _class_means(z, labels)
+    classes, labels, counts = np.unique(labels, return_inverse=True, return_counts=True)  # some may be absent
+    means = _class_means(z, labels)
     residuals = z - means[labels]
     weights = np.linalg.solve(residuals.T @ residuals / len(z) + 1e-4 * np.eye(z.shape[1]), means.T)
     # A mean of few rows seems further out than it is, which would push the boundary into its class.
     offsets = (z.shape[1] / counts - (means.T * weights).sum(axis=0)) / 2
-    return lambda rows: (rows @ weights + offsets).argmax(axis=1)
+    return lambda rows: classes[(rows @ weights + offsets).argmax(axis=1)]
 
 
 def perceptron(z: np.ndarray, labels: np.ndarray, seed: int) -> Guesser:
