@@ -175,6 +175,12 @@ def test_the_paper_profiles_second_network_takes_a_step():
     assert network.embed(images).shape == (2, 512) and not torch.equal(body[1].weight, before)
 
 
+def test_the_quicker_prelu_is_torchs():
+    layer, x = ir_se._PReLU(3), torch.randn(4, 3, 2, 2)
+    layer.weight.data = torch.tensor([0.1, -0.5, 2.0])
+    torch.testing.assert_close(layer(x), torch.prelu(x, layer.weight))
+
+
 def test_celebas_paper_profile_has_fairfaces_network():
     ours, theirs = sizes("12", "paper"), sizes("08", "paper")
     assert all(ours["setup"][name] == theirs["setup"][name] for name in ("width", "pixels", "hidden", "budgets"))

@@ -1,5 +1,6 @@
 """IR-SE-50: a pre-activation ResNet with squeeze and excitation, as an embedding network."""
 
+import torch
 from torch import Tensor, nn
 
 from privtune.models.resnet import Standardise
@@ -10,7 +11,7 @@ _BLOCKS = (3, 4, 14, 3)
 
 def ir_se_50(width: int = 64, pixels: int = 112) -> nn.Sequential:
     """Four stages that each halve the image, from `width` to eight times as wide, on pixels from 0 to 255."""
-    layers = [Standardise(127.5, 127.5), _convolution(3, width), nn.BatchNorm2d(width), nn.PReLU(width)]
+    layers = [Standardise(127.5, 127.5), _convolution(3, width), nn.BatchNorm2d(width), _PReLU(width)]
     channels = width
     for stage, blocks in enumerate(_BLOCKS):
         layers.append(_Block(channels, channels := width * 2**stage, stride=2))
@@ -21,6 +22,15 @@ def ir_se_50(width: int = 64, pixels: int = 112) -> nn.Sequential:
     )
 
 
+class _PReLU(nn.PReLU):
+    """On a CPU, torch's own backward pass for this would take a quarter of a narrow network's training."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cuda:
+            return super().forward(x)
+        return torch.addcmul(positive := x.relu(), x - positive, self.weight[:, None, None])
+
+
 class _Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
@@ -29,7 +39,7 @@ class _Block(nn.Module):
         if inputs != outputs:
             self.shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, bias=False), nn.BatchNorm2d(outputs))
         self.residual = nn.Sequential(
-            *(nn.BatchNorm2d(inputs), _convolution(inputs, outputs), nn.PReLU(outputs)),
+            *(nn.BatchNorm2d(inputs), _convolution(inputs, outputs), _PReLU(outputs)),
             *(_convolution(outputs, outputs, stride), nn.BatchNorm2d(outputs)),
         )
         self.gate = nn.Sequential(
