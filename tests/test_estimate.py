@@ -17,7 +17,7 @@ def steady(monkeypatch):
     speed = speeds.Speed(train=1e-3, predict=1e-4, weights=10**6, activations=1000)
     for name in ("tabular", "text", "resnet", "resnet50"):
         monkeypatch.setattr(speeds, name, lambda *_, **__: speed)
-    for name in ("adversary", "audit", "last_layer_query"):
+    for name in ("adversary", "audit", "last_layer_search"):
         monkeypatch.setattr(speeds, name, lambda *_: 0)
     monkeypatch.setattr(speeds, "face", lambda *_: (speed, 64))
 

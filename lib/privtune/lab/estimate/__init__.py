@@ -57,7 +57,7 @@ def report(notebooks: list[Path], options: Options) -> Iterator[str]:
         missing = [] if stand_ins else sorted(each for each in names if not data.is_present(each, options.data))
         download = sum(DOWNLOADS[each] for each in missing)
         numbers = (
-            f"{cost.seconds / 3600:9.2f}{(python + cost.memory) / 1e9:11.1f}{cost.disk / 1e9:9.2f}{download:13.2f}"
+            f"{cost.seconds / 3600:9.3f}{(python + cost.memory) / 1e9:11.1f}{cost.disk / 1e9:9.2f}{download:13.2f}"
         )
         return f"{name:<30}{numbers}  {', '.join(missing)}".rstrip()
 

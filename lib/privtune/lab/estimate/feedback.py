@@ -23,7 +23,7 @@ _SWEEP_SHARE = 0.45  # of a whole pass, which is what the average layer's candid
 
 def toy(size: SimpleNamespace, device: torch.device) -> Parts:
     training = size.steps * 90 * speeds.tabular(2, 20, 90, device).train
-    ablation = sum(4 * queries * speeds.last_layer_query(2, 20, 45, batch, device) for batch, queries in size.fig8)
+    ablation = sum(4 * speeds.last_layer_search(2, 20, 45, batch, queries, device) for batch, queries in size.fig8)
     yield "toy", Cost(size.seeds * (training + ablation))
 
 
@@ -34,19 +34,20 @@ def _adult_sources(size: SimpleNamespace, device: torch.device) -> tuple[str, Co
     )
 
 
-def _adult_query(device: torch.device) -> float:
-    return speeds.last_layer_query(_ADULT["inputs"], 80, _ADULT["support"], 10, device)
+def _adult_search(size: SimpleNamespace, device: torch.device, batch: int = 10, fair: bool = False) -> float:
+    return speeds.last_layer_search(_ADULT["inputs"], 80, _ADULT["support"], batch, size.queries, device, fair)
 
 
 def adult(size: SimpleNamespace, device: torch.device) -> Parts:
     yield _adult_sources(size, device)
-    searches = len(size.epochs) * size.networks * size.splits * (4 + len(size.batches) + 2 * len(size.shares))
-    yield "Adult", Cost(searches * size.queries * _adult_query(device))
+    batches = [10] * (6 + 2 * len(size.shares)) + size.batches
+    each = sum(_adult_search(size, device, batch) for batch in batches)
+    yield "Adult", Cost(len(size.epochs) * size.networks * size.splits * each)
 
 
 def fairness(size: SimpleNamespace, device: torch.device) -> Parts:
     yield _adult_sources(size, device)
-    yield "fairness", Cost(len(size.epochs) * len(size.steps) * size.runs * size.queries * _adult_query(device))
+    yield "fairness", Cost(len(size.epochs) * len(size.steps) * size.runs * _adult_search(size, device, fair=True))
 
 
 def amazon(size: SimpleNamespace, device: torch.device) -> Parts:

@@ -103,10 +103,22 @@ def audit(rows: int, width: int) -> float:
 
 
 @cache
-def last_layer_query(inputs: int, width: int, rows: int, batch: int, device: torch.device) -> float:
-    keys = pt.KeyParameters(mlp(inputs, width).to(device), "last")
-    holder, search = pt.DataHolder(keys, torch.randn(rows, inputs), _labels(rows)), pt.PPS(keys, batch_size=batch)
-    return per_step(lambda steps: pt.tune(search, holder, queries=steps * batch)) / batch
+def last_layer_search(
+    inputs: int, width: int, rows: int, batch: int, queries: int, device: torch.device, fair: bool = False
+) -> float:
+    """Seconds for one whole search, with the two holders that then measure it."""
+    model, x, y = mlp(inputs, width).to(device), torch.randn(rows, inputs), _labels(rows)
+    metric, weights = (["accuracy", "demographic_parity"], (1, 1)) if fair else ("accuracy", None)
+
+    def searches(count: int) -> None:
+        for _ in range(count):
+            keys = pt.KeyParameters(model, "last")
+            holder = pt.DataHolder(keys, x, y, metric=metric, groups=y, budget=queries)
+            theta = pt.tune(pt.PPS(keys, batch_size=batch, weights=weights), holder).theta
+            for _ in range(2):
+                pt.DataHolder(keys, x, y)(theta[None])
+
+    return per_step(searches)
 
 
 def _fitted(model: nn.Module, x: Tensor) -> Speed:
