@@ -26,7 +26,7 @@ def privtune(monkeypatch, capsys):
     ("words", "message"),
     [
         ("run --profile huge", "Unknown profile 'huge'. Choose from: quick, laptop, paper"),
-        ("run --only 02,77", "Unknown notebook '77'. Choose from: 01_toy_gaussians"),
+        ("run --only 02,77", "Unknown notebook '77'. Choose from: 00_overview"),
         ("run --device cuda:99", "not available"),
         ("run --workers 0", "1 or more"),
         ("run --scheduler=", "--scheduler is empty"),

@@ -150,7 +150,7 @@ def test_records_equal_a_serial_runs_and_verify_on_the_cluster(address, tmp_path
         for name in ("here", "there")
     )
     assert len(here) == 5 and here == there
-    assert "recomputed 3 unit(s): no problem" in capsys.readouterr().out
+    assert "pretrain, unit: recomputed 4 unit(s): no problem" in capsys.readouterr().out
 
 
 def test_each_worker_reads_the_data_once_and_a_lone_unit_goes_to_one_too(address, tmp_path):
