@@ -23,16 +23,7 @@ REMOTE = Remote(
 FILES = ("adult.data", "adult.test")
 CLASSES = ("<=50K", ">50K")
 COLUMNS = (
-    *(
-        "age",
-        "workclass",
-        "fnlwgt",
-        "education",
-        "educationnum",
-        "maritalstatus",
-        "occupation",
-        "relationship",
-    ),
+    *("age", "workclass", "fnlwgt", "education", "educationnum", "maritalstatus", "occupation", "relationship"),
     *("race", "sex", "capitalgain", "capitalloss", "hoursperweek", "nativecountry", "income"),
 )
 NUMERIC = ("age", "fnlwgt", "educationnum", "capitalgain", "capitalloss", "hoursperweek")

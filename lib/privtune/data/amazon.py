@@ -27,12 +27,7 @@ REMOTES = {
 }
 CLASSES = ("1", "2", "3", "4", "5")
 # Each edition's names for the rating and the body. Titles are left out, since many spell out the rating.
-_FIELDS = [
-    ("starrating", "reviewbody"),
-    ("overall", "reviewtext"),
-    ("rating", "text"),
-    ("reviewscore", "reviewtext"),
-]
+_FIELDS = [("starrating", "reviewbody"), ("overall", "reviewtext"), ("rating", "text"), ("reviewscore", "reviewtext")]
 _ENDINGS = re.compile(r"\.(txt|jsonl?|ndjson|tsv|csv|db|sqlite)(\.gz)?$")
 
 Review = tuple[str, Any, Any]  # where it stands in its file, its rating and its text

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from privtune.data.base import Data, Part
+from privtune.data.base import Data
 from privtune.data.download import Remote, download, is_web_page, offline
-from privtune.data.images import decode, stored_files
+from privtune.data.images import decode, face_part, stored_files
 from privtune.data.text_files import column_name, read_lines, read_rows, whole_number
 from privtune.errors import InputError, MissingData
 
@@ -66,7 +66,8 @@ def read(folder: Path, size: int = 64, train: int | None = None, validation: int
             for row, name in enumerate(names[number] for number in numbers):
                 image = decode(files[name](), f"{Path(name).name} in {place}")
                 pixels[row] = np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS))
-            parts[split] = _part(pixels, np.array([labels[number] for number in numbers], np.int64).reshape(-1, 3).T)
+            classes = np.array([labels[number] for number in numbers], np.int64).reshape(-1, 3).T
+            parts[split] = face_part(ATTRIBUTES, pixels, classes)
     return Data(parts, ATTRIBUTES["gender"], ATTRIBUTES)
 
 
@@ -85,13 +86,10 @@ def stand_in(size: int = 36, train: int = 1000, validation: int = 300) -> Data:
         stripes = np.where(gender[:, None, None], wave[:, None], wave) * rng.uniform(25, 60, (rows, 1, 1))
         tint = 55 * np.stack([eyeglasses, np.zeros(rows), gray_hair], 1) + rng.normal(0, 6, (rows, 3))
         pixels = 110 + stripes[..., None] + tint[:, None, None] + rng.normal(0, 20, (rows, size, size, 3))
-        parts[split] = _part(pixels.clip(0, 255).astype(np.uint8), np.stack([gender, eyeglasses, gray_hair]))
+        parts[split] = face_part(
+            ATTRIBUTES, pixels.clip(0, 255).astype(np.uint8), np.stack([gender, eyeglasses, gray_hair])
+        )
     return Data(parts, ATTRIBUTES["gender"], ATTRIBUTES)
-
-
-def _part(images: np.ndarray, labels: np.ndarray) -> Part:
-    attributes = dict(zip(ATTRIBUTES, np.ascontiguousarray(labels), strict=True))
-    return Part(images, attributes["gender"], attributes)
 
 
 def _accepted() -> bool:

@@ -26,7 +26,7 @@ def corrupt(images: np.ndarray, name: str, seed: int = 0) -> np.ndarray:
         raise InputError(f"Unknown corruption '{name}'. Choose from: {', '.join(CORRUPTIONS)}.")
     rng = np.random.default_rng([seed, *name.encode()])
     batches = (images[start : start + _BATCH].astype(np.float32) / 255 for start in range(0, len(images), _BATCH))
-    return np.concatenate([_as_bytes(CORRUPTIONS[name](batch, rng)) for batch in batches])
+    return np.concatenate([as_bytes(CORRUPTIONS[name](batch, rng)) for batch in batches])
 
 
 def gaussian_noise(x: np.ndarray, rng: Generator) -> np.ndarray:
@@ -47,12 +47,12 @@ def defocus_blur(x: np.ndarray, rng: Generator) -> np.ndarray:
 
 
 def glass_blur(x: np.ndarray, rng: Generator) -> np.ndarray:
-    x, each, inner = _smooth(x, 0.4), np.arange(len(x)), range(x.shape[1] - 1, 1, -1)
+    x, each, inner = smooth(x, 0.4), np.arange(len(x)), range(x.shape[1] - 1, 1, -1)
     for row in [*inner, *inner]:
         for column in inner:
             up, left = rng.integers(2, size=(2, len(x)))
             x[:, row, column] = x[each, row - up, column - left]
-    return _smooth(x, 0.4)
+    return smooth(x, 0.4)
 
 
 def motion_blur(x: np.ndarray, rng: Generator) -> np.ndarray:
@@ -99,7 +99,7 @@ def elastic_transform(x: np.ndarray, rng: Generator) -> np.ndarray:
     corners = size // 2 + size // 3 * np.array([[1, 1], [1, -1], [-1, -1]])
     moved = np.concatenate([corners + rng.uniform(-0.96, 0.96, (rows, 3, 2)), np.ones((rows, 3, 1))], axis=-1)
     back = np.linalg.solve(moved, np.broadcast_to(corners, (rows, 3, 2)))
-    shifts = 3.2 * _smooth(rng.uniform(-1, 1, (rows, size, size, 2)), 0.96, "reflect")
+    shifts = 3.2 * smooth(rng.uniform(-1, 1, (rows, size, size, 2)), 0.96, "reflect")
     return _sample(_sample(x, pixels @ back[:, None]), pixels[..., :2] + shifts)
 
 
@@ -125,20 +125,20 @@ FAMILIES = {
 CORRUPTIONS = {function.__name__: function for family in FAMILIES.values() for function in family}
 
 
-def _as_bytes(x: np.ndarray) -> np.ndarray:
+def as_bytes(x: np.ndarray) -> np.ndarray:
     return (255 * x.clip(0, 1)).round().astype(np.uint8)
 
 
 def _with_pillow(x: np.ndarray, change: Callable[[Image.Image], Image.Image]) -> np.ndarray:
-    return np.stack([np.asarray(change(Image.fromarray(image))) for image in _as_bytes(x)]) / 255
+    return np.stack([np.asarray(change(Image.fromarray(image))) for image in as_bytes(x)]) / 255
 
 
-def _smooth(x: np.ndarray, deviation: float, border: str = "nearest") -> np.ndarray:
+def smooth(x: np.ndarray, deviation: float, border: str = "nearest") -> np.ndarray:
     return ndimage.gaussian_filter(x, (0, deviation, deviation, 0), mode=border)
 
 
 def _unit_field(shape: tuple[int, ...], scale: float, rng: Generator) -> np.ndarray:
-    field = _smooth(rng.normal(size=shape), scale, "wrap")
+    field = smooth(rng.normal(size=shape), scale, "wrap")
     return field / field.std(axis=(1, 2), keepdims=True)
 
 
@@ -154,11 +154,7 @@ def _zoom(x: np.ndarray, factor: float) -> np.ndarray:
 def _streak(x: np.ndarray, radius: int, deviation: float, degrees: np.ndarray) -> np.ndarray:
     """Smear each image to one side, along its own angle, with half a Gaussian."""
     size, each, steps = x.shape[1], np.arange(len(x))[:, None, None], np.arange(2 * radius + 1)
-    weights, angles, total = (
-        np.exp(-0.5 * (steps / deviation) ** 2),
-        np.radians(degrees)[:, None],
-        np.zeros_like(x),
-    )
+    weights, angles, total = (np.exp(-0.5 * (steps / deviation) ** 2), np.radians(degrees)[:, None], np.zeros_like(x))
     for step, weight in zip(steps, weights / weights.sum(), strict=True):
         down, across = (
             (np.arange(size) + np.rint(step * slope).astype(int)).clip(0, size - 1)

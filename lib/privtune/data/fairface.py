@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from privtune.data.base import Data, Part
+from privtune.data.base import Data
 from privtune.data.download import Remote, download
-from privtune.data.images import decode, parquet_rows, stored_files, unbroken
+from privtune.data.images import decode, face_part, parquet_rows, stored_files, unbroken
 from privtune.data.text_files import column_name, read_lines, read_rows
 from privtune.errors import InputError, MissingData
 
@@ -18,15 +18,7 @@ from privtune.errors import InputError, MissingData
 ATTRIBUTES = {
     "age": ("0-2", "3-9", "10-19", "20-29", "30-39", "40-49", "50-59", "60-69", "70+"),
     "gender": ("Male", "Female"),
-    "race": (
-        "East Asian",
-        "Indian",
-        "Black",
-        "White",
-        "Middle Eastern",
-        "Latino_Hispanic",
-        "Southeast Asian",
-    ),
+    "race": ("East Asian", "Indian", "Black", "White", "Middle Eastern", "Latino_Hispanic", "Southeast Asian"),
 }
 SPLITS = {"train": "train", "validation": "val"}  # the parquet files' names, and the official ones
 _HUB = "https://huggingface.co/datasets/HuggingFaceM4/FairFace/resolve/54d573cdb8b5af490ba8da9da2799628f6e5c496/0.25"
@@ -68,11 +60,7 @@ def fetch(folder: Path) -> None:
             "https://github.com/joojs/fairface, or move the images away to have everything downloaded."
         )
     for remote in REMOTES.values():
-        download(
-            remote,
-            folder,
-            wanted="fairface-img-margin025-*.zip with its two label files, or the parquet files",
-        )
+        download(remote, folder, wanted="fairface-img-margin025-*.zip with its two label files, or the parquet files")
 
 
 def read(folder: Path, size: int = 64, train: int | None = None, validation: int | None = None) -> Data:
@@ -89,7 +77,9 @@ def read(folder: Path, size: int = 64, train: int | None = None, validation: int
                 f"{folder} has {len(labels):,} labelled {split} images, and {rows or 1:,} are needed. Move its files "
                 "away and run `privtune data fairface` to download the whole set."
             )
-        parts[split] = _part(np.frombuffer(pixels, np.uint8).reshape(-1, size, size, 3), np.array(labels).T)
+        parts[split] = face_part(
+            ATTRIBUTES, np.frombuffer(pixels, np.uint8).reshape(-1, size, size, 3), np.array(labels).T
+        )
     return Data(parts, ATTRIBUTES["gender"], ATTRIBUTES)
 
 
@@ -102,13 +92,8 @@ def stand_in(size: int = 36, train: int = 1000, validation: int = 300) -> Data:
         stripes = np.where(gender[:, None, None], wave[:, None], wave) * (15 + 7 * age[:, None, None])
         tint = 35 * np.cos(2 * np.pi * (race[:, None] / 7 + np.arange(3) / 3))
         pixels = 128 + stripes[..., None] + tint[:, None, None] + rng.normal(0, 20, (rows, size, size, 3))
-        parts[split] = _part(pixels.clip(0, 255).astype(np.uint8), np.stack([age, gender, race]))
+        parts[split] = face_part(ATTRIBUTES, pixels.clip(0, 255).astype(np.uint8), np.stack([age, gender, race]))
     return Data(parts, ATTRIBUTES["gender"], ATTRIBUTES)
-
-
-def _part(images: np.ndarray, labels: np.ndarray) -> Part:
-    attributes = dict(zip(ATTRIBUTES, np.ascontiguousarray(labels), strict=True))
-    return Part(images, attributes["gender"], attributes)
 
 
 def _images(folder: Path) -> Path | None:

@@ -3,7 +3,7 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -62,6 +62,12 @@ def unbroken(shards: list[Path]) -> list[Path]:
         if "-of-" in path.name and f"-{index:05}-of-" not in path.name:
             raise InputError(f"Shard {index:05} is missing or repeated before {path}. Restore the full series.")
     return shards
+
+
+def face_part(names: Iterable[str], images: np.ndarray, labels: np.ndarray) -> Part:
+    """Faces with their `labels` [attributes, rows], under those `names`. `y` is gender."""
+    attributes = dict(zip(names, np.ascontiguousarray(labels), strict=True))
+    return Part(images, attributes["gender"], attributes)
 
 
 def digits(rows: int, size: int, *, seed: int, pool: slice = slice(None)) -> Part:

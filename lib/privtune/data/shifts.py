@@ -9,6 +9,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy import ndimage
 
+from privtune.data.corruptions import as_bytes, smooth
 from privtune.errors import InputError
 
 
@@ -17,7 +18,7 @@ def shift(images: np.ndarray, name: str, rng: Generator) -> np.ndarray:
     known = PROVIDER | DEVELOPMENT
     if name not in known:
         raise InputError(f"Unknown shift '{name}'. Choose from: {', '.join(known)}.")
-    return (255 * known[name](images.astype(np.float32) / 255, rng).clip(0, 1)).round().astype(np.uint8)
+    return as_bytes(known[name](images.astype(np.float32) / 255, rng))
 
 
 def speckle(x: np.ndarray, rng: Generator) -> np.ndarray:
@@ -42,11 +43,11 @@ def gratings(x: np.ndarray, rng: Generator) -> np.ndarray:
 
 
 def sharpen(x: np.ndarray, rng: Generator) -> np.ndarray:
-    return x + 3 * (x - _blurred(x, 0.8))
+    return x + 3 * (x - smooth(x, 0.8))
 
 
 def gaussian_blur(x: np.ndarray, rng: Generator) -> np.ndarray:
-    return _blurred(x, 1.1)
+    return smooth(x, 1.1)
 
 
 def median(x: np.ndarray, rng: Generator) -> np.ndarray:
@@ -65,7 +66,7 @@ def ghosting(x: np.ndarray, rng: Generator) -> np.ndarray:
 
 def spatter(x: np.ndarray, rng: Generator) -> np.ndarray:
     """Opaque drops of one shade on the lens."""
-    field = _blurred(rng.standard_normal((*x.shape[:3], 1), np.float32), 0.9)
+    field = smooth(rng.standard_normal((*x.shape[:3], 1), np.float32), 0.9)
     cover = (3 * (field / field.std() - 1.2)).clip(0, 1)
     return x + cover * (_each(x, rng, 0.1, 1)[..., None] - x)
 
@@ -177,10 +178,6 @@ def _grid(x: np.ndarray) -> np.ndarray:
 def _each(x: np.ndarray, rng: Generator, low: float, high: float) -> np.ndarray:
     """A uniform draw for each image, [rows, 1, 1]."""
     return rng.uniform(low, high, (len(x), 1, 1))
-
-
-def _blurred(x: np.ndarray, deviation: float) -> np.ndarray:
-    return ndimage.gaussian_filter(x, (0, deviation, deviation, 0), mode="nearest")
 
 
 def _nearest(x: np.ndarray, down: np.ndarray, across: np.ndarray) -> np.ndarray:

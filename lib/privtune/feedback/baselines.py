@@ -3,17 +3,14 @@
 Test-time BN is `holder.finalize(ini(keys))`, for a holder with `batch_stats`.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from privtune.checks import positive, whole
-from privtune.feedback.batch_statistics import use_batch_statistics
-from privtune.feedback.evaluation import main_output
+from privtune.feedback.descent import descend
 from privtune.feedback.keys import KeyParameters
-from privtune.models.training import classification_loss, fit
+from privtune.models.training import classification_loss
 from privtune.rows import Rows
 
 
@@ -34,7 +31,7 @@ def opt(
     seed: int = 0,
 ) -> Tensor:
     """Ordinary fine-tuning of the key parameters with Adam. It sees the inputs and the labels."""
-    return _descend(keys, x, y, classification_loss, epochs, rate, batch_size, batch_stats, seed, anneal=True)
+    return descend(keys, x, y, classification_loss, epochs, rate, batch_size, batch_stats, seed)
 
 
 def tent(
@@ -42,7 +39,7 @@ def tent(
 ) -> Tensor:
     """Tent (Wang et al., 2021): lower the entropy of the predictions under batch statistics. It sees the inputs."""
     no_labels = Rows(x, labelled=False).y
-    return _descend(keys, x, no_labels, _entropy, epochs, rate, batch_size, True, seed, anneal=False)
+    return descend(keys, x, no_labels, _entropy, epochs, rate, batch_size, True, seed, anneal=False)
 
 
 def _entropy(outputs: Tensor, _: Tensor) -> Tensor:
@@ -50,33 +47,3 @@ def _entropy(outputs: Tensor, _: Tensor) -> Tensor:
     if logits.shape[1] == 1:
         logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
     return -(logits.softmax(dim=1) * logits.log_softmax(dim=1)).sum(dim=1).mean()
-
-
-def _descend(
-    keys: KeyParameters,
-    x: Any,
-    y: Any,
-    loss: Callable[[Tensor, Tensor], Tensor],
-    epochs: int,
-    rate: float,
-    batch_size: int,
-    batch_stats: bool,
-    seed: int,
-    anneal: bool,
-) -> Tensor:
-    model = keys.apply(keys.vector()).requires_grad_(False)
-    if batch_stats:
-        use_batch_statistics(model)
-    optimizer = torch.optim.Adam([p.requires_grad_() for p in keys.parameters(model)], positive("rate", rate))
-    fit(
-        model,
-        x,
-        y,
-        optimizer,
-        epochs=whole("epochs", epochs, 0),
-        batch_size=whole("batch_size", batch_size),
-        seed=seed,
-        loss=lambda outputs, labels: loss(main_output(outputs), labels),
-        anneal=anneal,
-    )
-    return keys.vector(model).cpu()

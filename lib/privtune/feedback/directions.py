@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from privtune.checks import positive, whole
+from privtune.checks import whole
 from privtune.errors import InputError
-from privtune.feedback.batch_statistics import use_batch_statistics
-from privtune.feedback.evaluation import main_output
+from privtune.feedback.descent import descend
 from privtune.feedback.keys import KeyParameters
-from privtune.models.training import classification_loss, fit
+from privtune.models.training import classification_loss
 
 Shift = Callable[[Tensor], Tensor]
 
@@ -38,25 +37,12 @@ def learn_directions(
     shifts = list(shifts) if isinstance(shifts, Iterable) else []
     if not shifts or not all(map(callable, shifts)):
         raise InputError("shifts must be a list of one or more functions, such as [lambda x: x.flip(-1)].")
-    epochs, rate, batch_size = whole("epochs", epochs), positive("rate", rate), whole("batch_size", batch_size)
-    start, directions = keys.vector(), []
+    epochs, seed, directions = whole("epochs", epochs), whole("seed", seed, 0), []
     for number, shift in enumerate(shifts):
-        model = keys.apply(start).requires_grad_(False)
-        if batch_stats:
-            use_batch_statistics(model)
-        fit(
-            model,
-            x,
-            y,
-            torch.optim.Adam([p.requires_grad_() for p in keys.parameters(model)], rate),
-            epochs=epochs,
-            batch_size=batch_size,
-            seed=whole("seed", seed, 0) + number,  # in another order each time, so that their noise averages out
-            loss=lambda outputs, labels: loss(main_output(outputs), labels),
-            anneal=True,
-            augment=partial(_shifted, shift, number),
-        )
-        directions.append((keys.vector(model) - start).cpu())
+        # The rows come in another order for each shift, so that their noise averages out.
+        augment = partial(_shifted, shift, number)
+        tuned = descend(keys, x, y, loss, epochs, rate, batch_size, batch_stats, seed + number, augment=augment)
+        directions.append(tuned - keys.vector().cpu())
         if not directions[-1].isfinite().all():
             raise InputError(f"Fine-tuning on shifts[{number}] gave NaN. Check what it returns, or lower rate.")
     return torch.stack(directions)

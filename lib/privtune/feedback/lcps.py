@@ -33,11 +33,7 @@ class LCPS(Search):
         weights: Sequence[float] | None = None,
     ) -> None:
         super().__init__(keys, sigma, seed, weights)
-        self.step, self.beta, self.importance = (
-            positive("step", step),
-            positive("beta", beta),
-            bool(importance),
-        )
+        self.step, self.beta, self.importance = (positive("step", step), positive("beta", beta), bool(importance))
         divisor = whole("divisor", divisor)
         self.units = [max(2, (part.stop - part.start) // divisor // 2 * 2) for part in keys.layers.values()]
         self.batch_size = sum(self.units) + 400 if batch_size is None else whole("batch_size", batch_size, 2)

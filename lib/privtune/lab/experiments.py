@@ -76,10 +76,7 @@ class Experiments:
         needed = list({v: None for unit in units for v in unit.arguments.values() if isinstance(v, Weights)})
         files = dict(zip(needed, self.with_files(needed), strict=True))
         return [
-            replace(
-                unit,
-                arguments={k: files[v] if isinstance(v, Weights) else v for k, v in unit.arguments.items()},
-            )
+            replace(unit, arguments={k: files[v] if isinstance(v, Weights) else v for k, v in unit.arguments.items()})
             for unit in units
         ]
 

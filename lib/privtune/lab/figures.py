@@ -93,41 +93,19 @@ def method_curves(axes: Any, runs: pd.DataFrame, title: str = "") -> None:
         for method, rows in runs.groupby("method", sort=False):
             steps = rows.steps.iloc[0]
             x, style = (steps, "-") if len(steps) > 1 else ([0, last], ":" if method == "INI" else "--")
-            band(
-                ax,
-                x,
-                from_one_start(rows[part], runs[runs.method == "INI"][part]),
-                str(method),
-                linestyle=style,
-            )
+            band(ax, x, from_one_start(rows[part], runs[runs.method == "INI"][part]), str(method), linestyle=style)
         ax.set(title=f"{title}{part}", xlabel="queries")
     axes[0].set(ylabel="accuracy (%)")
 
 
 def trials_and_front(ax: Axes, trials: pd.DataFrame) -> None:
     """A search's trials by error and risk, with larger marks for longer training, and its Pareto front."""
-    usable, failed, front = (
-        trials[trials.status == "ok"],
-        trials[trials.status != "ok"],
-        trials[trials.on_front],
+    usable, failed, front = (trials[trials.status == "ok"], trials[trials.status != "ok"], trials[trials.on_front])
+    ax.scatter(
+        usable.error, usable.risk, _areas(usable, trials), COLOURS["trial"], alpha=0.6, linewidths=0, label="trial"
     )
     ax.scatter(
-        usable.error,
-        usable.risk,
-        _areas(usable, trials),
-        COLOURS["trial"],
-        alpha=0.6,
-        linewidths=0,
-        label="trial",
-    )
-    ax.scatter(
-        failed.error,
-        failed.risk,
-        _areas(failed, trials),
-        COLOURS["INI"],
-        marker="x",
-        linewidths=0.8,
-        label="collapsed",
+        failed.error, failed.risk, _areas(failed, trials), COLOURS["INI"], marker="x", linewidths=0.8, label="collapsed"
     )
     ax.plot(
         "error",
@@ -162,10 +140,7 @@ def trade_offs(rows: pd.DataFrame, methods: list[str], risk: str = "risk") -> Fi
 
 def coloured_trials(ax: Axes, trials: pd.DataFrame, x: str, y: str, colour: str) -> ScalarMappable:
     """Trials as dots, or as crosses if they collapsed. The result is for a colour bar."""
-    scale, across = (
-        ScalarMappable(Normalize(trials[colour].min(), trials[colour].max()), "viridis"),
-        trials[x],
-    )
+    scale, across = (ScalarMappable(Normalize(trials[colour].min(), trials[colour].max()), "viridis"), trials[x])
     if not pd.api.types.is_numeric_dtype(across):
         codes, names = pd.factorize(across, sort=True)
         across = pd.Series(codes + 0.4 * (0.618 * np.arange(len(codes)) % 1 - 0.5), trials.index)
@@ -173,13 +148,7 @@ def coloured_trials(ax: Axes, trials: pd.DataFrame, x: str, y: str, colour: str)
     for marker, rows in (("o", trials[trials.status == "ok"]), ("X", trials[trials.status != "ok"])):
         shades = scale.to_rgba(rows[colour].to_numpy())
         ax.scatter(
-            across[rows.index],
-            rows[y],
-            _areas(rows, trials),
-            shades,
-            marker=marker,
-            edgecolors="0.3",
-            linewidths=0.3,
+            across[rows.index], rows[y], _areas(rows, trials), shades, marker=marker, edgecolors="0.3", linewidths=0.3
         )
     for axis, name in (("x", x), ("y", y)):
         ax.set(**{f"{axis}label": name.replace("_", " ")})

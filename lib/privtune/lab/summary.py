@@ -37,11 +37,7 @@ RESULTS = {
 }
 
 # How the claims that the README repeats begin.
-HEADLINES = (
-    "LCPS has a lower error than BN",
-    "LCPS has a lower error than Tent",
-    "MO-HPO cuts risk by 5 to 20 points",
-)
+HEADLINES = ("LCPS has a lower error than BN", "LCPS has a lower error than Tent", "MO-HPO cuts risk by 5 to 20 points")
 _MARKED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 

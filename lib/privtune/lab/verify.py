@@ -17,12 +17,7 @@ TOLERANCE = 0.002  # where the data, weights, torch and processor are the record
 DEVIATIONS = 5  # otherwise this many deviations between seeds ...
 LEAST_SPREAD = 0.03  # ... and no less than this
 OPENING = 5  # the trials of a search that are run again: its random ones, which no result has steered
-CHOICES = (
-    "recipe",
-    "adversary",
-    "mix",
-    "layer_queries",
-)  # what a search chose, which another path may choose otherwise
+CHOICES = ("recipe", "adversary", "mix", "layer_queries")  # what a search chose, which another path may not
 
 Stored = tuple[Unit, Record]
 

@@ -44,12 +44,7 @@ def compute(unit: Unit, device_name: str, workspace: Path, run: str) -> Outcome:
         weights = safetensors.torch.save(tensors, metadata={"format": "1"})
         result = {**result, "weights": digest(weights)}
     used = {k: digest(v.path.read_bytes()) for k, v in unit.arguments.items() if isinstance(v, Weights) and v.path}
-    provenance = {
-        "seconds": round(time.perf_counter() - started, 2),
-        "data": data,
-        "weights": used,
-        "run": run,
-    }
+    provenance = {"seconds": round(time.perf_counter() - started, 2), "data": data, "weights": used, "run": run}
     plain = encode(result)
     return Record(plain, environment(device) | provenance, checksum(plain)), weights
 

@@ -68,11 +68,7 @@ def perceptron(z: np.ndarray, labels: np.ndarray, seed: int) -> Guesser:
     held, held_labels, z, labels = z[aside], labels[aside], z[~aside], labels[~aside]
     with seeded(seed):
         model = nn.Sequential(
-            nn.Linear(z.shape[1], 128),
-            nn.ReLU(),
-            nn.Linear(128, 128),
-            nn.ReLU(),
-            nn.Linear(128, labels.max() + 1),
+            nn.Linear(z.shape[1], 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, labels.max() + 1)
         )
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3, weight_decay=0.1, fused=True)
     loss = partial(functional.cross_entropy, weight=torch.from_numpy(1 / np.bincount(labels)).float())

@@ -59,13 +59,7 @@ def pareto_search(
     if not objectives or len(set(names)) < len(names):
         raise InputError(f"Objectives and parameters need names of their own, and none of {', '.join(_OWN_COLUMNS)}.")
     limits = [float(budget) for budget in budgets]
-    settings = {
-        "space": _described(space),
-        "objectives": objectives,
-        "budgets": limits,
-        "eta": eta,
-        "seed": seed,
-    }
+    settings = {"space": _described(space), "objectives": objectives, "budgets": limits, "eta": eta, "seed": seed}
     log = Journal(journal, settings)
 
     if len(log.trials) < trials:
@@ -142,9 +136,7 @@ def _attempt(
         if not isinstance(answer, Mapping):
             answer = dict(
                 zip(
-                    objectives,
-                    answer if isinstance(answer, tuple | list) or np.ndim(answer) else [answer],
-                    strict=True,
+                    objectives, answer if isinstance(answer, tuple | list) or np.ndim(answer) else [answer], strict=True
                 )
             )
         values = {str(name): float(value) for name, value in answer.items()}
@@ -157,10 +149,7 @@ def _attempt(
         ) from None
     if clashes := (values.keys() - objectives) & set(taken):
         raise InputError(f"The objective returned {sorted(clashes)}, which names another column. Rename it.")
-    return {
-        "status": status,
-        "values": {name: value for name, value in values.items() if math.isfinite(value)},
-    }
+    return {"status": status, "values": {name: value for name, value in values.items() if math.isfinite(value)}}
 
 
 def _told(trials: list[dict[str, Any]], objectives: list[str]) -> list[float]:
@@ -184,13 +173,7 @@ def _study(trials: list[dict[str, Any]], parameters: list[str], objectives: list
     for number, trial in enumerate(trials):
         if trial["config"] not in configurations:
             configurations.append(trial["config"])
-        own = (
-            number,
-            configurations.index(trial["config"]),
-            trial["budget"],
-            trial["origin"],
-            trial["status"],
-        )
+        own = (number, configurations.index(trial["config"]), trial["budget"], trial["origin"], trial["status"])
         rows.append(
             dict(zip(_OWN_COLUMNS, own, strict=True)) | dict.fromkeys(parameters) | trial["config"] | trial["values"]
         )

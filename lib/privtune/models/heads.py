@@ -39,10 +39,7 @@ class MarginHead(nn.Module):
 
     def __init__(self, inputs: int, classes: int, angular: bool) -> None:
         super().__init__()
-        self.directions, self.angular = (
-            nn.Parameter(nn.init.xavier_uniform_(torch.empty(classes, inputs))),
-            angular,
-        )
+        self.directions, self.angular = (nn.Parameter(nn.init.xavier_uniform_(torch.empty(classes, inputs))), angular)
 
     def forward(self, embeddings: Tensor, labels: Tensor | None = None) -> Tensor:
         cosines = functional.linear(functional.normalize(embeddings), functional.normalize(self.directions))

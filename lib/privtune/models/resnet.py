@@ -37,9 +37,7 @@ def resnet26(width: int = 64, classes: int = 10) -> nn.Sequential:
 
 
 def _stage(inputs: int, outputs: int) -> nn.Sequential:
-    from torchvision.models.resnet import (
-        BasicBlock,
-    )  # slow to import, and `import privtune` has no use for it
+    from torchvision.models.resnet import BasicBlock  # slow to import, and `import privtune` has no use for it
 
     stride, shortcut = 1, None
     if inputs != outputs:

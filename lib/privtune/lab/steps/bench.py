@@ -58,9 +58,7 @@ def four_sets(data: DataHandle, adversary: int, choose: int, device: torch.devic
     seen: dict[bytes, tuple[str, int]] = {}
     sets = {}
     for name, (part, rows) in zip(
-        ("network", "adversary", "choose", "report"),
-        [*blocks, (validation, np.arange(len(validation.y)))],
-        strict=True,
+        ("network", "adversary", "choose", "report"), [*blocks, (validation, np.arange(len(validation.y)))], strict=True
     ):
         kept = [
             row
@@ -140,10 +138,7 @@ class Trained:
 
     def utility(self, rows: str) -> dict[str, float]:
         guesses, labels = self.network.classify(self.embeddings(rows)), self.labels(rows, self.bench.main)
-        return {
-            "error": float((guesses != labels).mean()),
-            "balanced_accuracy": balanced_accuracy(guesses, labels),
-        }
+        return {"error": float((guesses != labels).mean()), "balanced_accuracy": balanced_accuracy(guesses, labels)}
 
     def collapsed(self) -> bool:
         return is_collapsed(self.network.classify(self.embeddings("choose")), self.labels("choose", self.bench.main))

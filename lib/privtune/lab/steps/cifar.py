@@ -111,10 +111,7 @@ def split(data: DataHandle, corruption: str, support: int, holdout: int, seed: i
     chosen = start + np.random.default_rng(seed).permutation(holdout)[:support]
     images = part.x[chosen] if data.name == "cifar10c" else corrupt(part.x[chosen], corruption, seed=seed + 1)
     labels = torch.from_numpy(part.y)
-    return [
-        (as_batch(images), labels[chosen]),
-        (_holdout_images(data, corruption, holdout), labels[-holdout:]),
-    ]
+    return [(as_batch(images), labels[chosen]), (_holdout_images(data, corruption, holdout), labels[-holdout:])]
 
 
 @lru_cache(maxsize=2)
