@@ -12,6 +12,7 @@ import torch
 
 from privtune.errors import InputError, MissingData, VerificationFailed
 from privtune.lab import Lab, grid
+from privtune.lab.provenance import processor
 from privtune.lab.records import checksum, decode, read_record
 from privtune.lab.units import source_digest
 from privtune.models import mlp, predict, seeded
@@ -239,6 +240,14 @@ def test_verify_catches_stale_results_and_allows_for_another_processor(lab, reco
     shift(5)
     with pytest.raises(VerificationFailed, match="'value' is stored as"):
         verify(lab, noisy)
+
+
+def test_processors_of_one_name_differ_by_their_instruction_sets(monkeypatch):
+    names = set()
+    for instructions in ("AVX2", "AVX512"):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", instructions.__str__)
+        names.add(processor())
+    assert len(names) == 2
 
 
 def searched(trials, seed):

@@ -21,10 +21,11 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 
 def processor() -> str:
+    """Its name and instruction set. Virtual machines give one name to generations that round differently."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+    return f"{next(names, platform.machine())} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def _commit() -> str:
