@@ -49,7 +49,9 @@ cd "$root"
 "$python" -m ruff check .
 "$python" -m ruff format --check .
 "$python" -m mypy
-"$python" -m pytest
+# Each test computes on one thread, so the cores share them out.
+side_by_side=(--numprocesses auto --maxprocesses 4)
+"$python" -m pytest "${side_by_side[@]}" --dist worksteal
 
 # The stored outputs come from the published records alone, so hide all data and local records.
 scratch="$(mktemp -d)"
@@ -61,4 +63,4 @@ for notebook in notebooks/*.ipynb; do
     if grep -q '"output_type"' "$notebook"; then finished+=("$notebook"); fi
 done
 PRIVTUNE_DATA="$scratch" PRIVTUNE_LOCAL="$scratch" PRIVTUNE_OFFLINE=1 TQDM_DISABLE=1 JUPYTER_PREFER_ENV_PATH=1 \
-    "$python" -m pytest --nbval --nbval-current-env "${finished[@]}"
+    "$python" -m pytest "${side_by_side[@]}" --dist loadscope --nbval --nbval-current-env "${finished[@]}"
