@@ -29,7 +29,10 @@ def run_searches(
         found = lab.run(find_adversary, guarded, effort=size.effort, **shared)
         for call, recipe in zip(guarded, found.recipe, strict=True):
             call.update(adversary=recipe, effort=size.effort)
-    searches = lab.run(search, calls, trials=size.trials, four=four, **shared)
+    # The main tasks take turns: searches for one begin with the same networks, and would wait for each other.
+    order = pd.DataFrame(calls).groupby("main").cumcount().sort_values(kind="stable").index
+    searches = lab.run(search, [calls[index] for index in order], trials=size.trials, four=four, **shared)
+    searches = searches.set_axis(order).sort_index()
     tables = [
         pd.DataFrame(table).assign(main=main, private=private)
         for (main, private), table in zip(pairs, searches.table, strict=True)
