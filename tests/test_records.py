@@ -254,6 +254,22 @@ def searched(trials, seed):
     return {"table": {"status": ["ok"] * trials, "error": [0.01 * number for number in range(trials)]}}
 
 
+def test_verify_trains_lost_networks_to_check_the_units_that_use_them(lab, tmp_path):
+    def run(**options):
+        each = lab(**options)
+        each.run(use, source=each.run(train, seed=0).weights[0])
+        each.finish()
+
+    run()
+    shutil.rmtree(tmp_path / "out" / "cache")
+    run(verify=True)
+    shutil.rmtree(tmp_path / "out" / "cache")
+    path = next((tmp_path / "out" / "records" / "test.use").iterdir())
+    edit(path, lambda record: record["result"].update(output=99.0), cover_up=True)
+    with pytest.raises(VerificationFailed, match="'output' is stored as 99"):
+        run(verify=True)
+
+
 def test_verify_repeats_the_opening_of_a_search(lab, records):
     lab().run(searched, trials=30, seed=0)
     edit(records()[0], lambda record: record["provenance"].update(seconds=5000), cover_up=True)

@@ -28,13 +28,13 @@ class Experiments:
         self.workers = Workers(options, self._workspace)
         self.problems: list[str] = []
         self._unchecked: dict[tuple[str, str], verify.Stored] = {}
-        self._makers: dict[str, Unit] = {}  # which unit trained the weights with each digest
+        self._makers: dict[str, verify.Stored] = {}  # which unit trained the weights with each digest
 
     def records(self, units: list[Unit], *, publish: bool) -> list[Record]:
         records = self._verified(units) if self.options.verify else self._completed(units, publish)
         for unit, record in zip(units, records, strict=True):
             if "weights" in record.result:
-                self._makers[record.result["weights"]] = unit
+                self._makers[record.result["weights"]] = unit, record
         return records
 
     def with_files(self, weights: list[Weights]) -> list[Weights]:
@@ -42,7 +42,7 @@ class Experiments:
         gone = list(dict.fromkeys(each.digest for each in weights if not self._file(each.digest)))
         if gone:
             print(f"Training {len(gone)} network(s) again, because their weights are not stored.")
-            trained = self.workers.map(self._ready([self._makers[name] for name in gone]))
+            trained = self.workers.map(self._ready([self._makers[name][0] for name in gone]))
             for index, (_, content) in tqdm(trained, "training again", len(gone), unit="network", mininterval=2):
                 self.store.save_weights(gone[index], content or b"", publish=False)
         return [replace(each, path=self._file(each.digest)) for each in weights]
@@ -149,13 +149,9 @@ class Experiments:
             self.workers.close()
 
     def _recompute(self, stored: list[verify.Stored], salt: str) -> bool:
-        """Whether a sample of `stored` computes to its records. Units that need no retraining come first."""
-
-        def ready(unit: Unit) -> bool:
-            return all(self._file(each.digest) for each in unit.arguments.values() if isinstance(each, Weights))
-
-        pool = [verify.opening(*each) for each in [each for each in stored if ready(each[0])] or stored]
-        chosen, found = verify.sample(pool, f"{self.options.seed} {salt}"), []
+        """Whether a sample of `stored` computes to its records."""
+        pool = [(*verify.opening(unit, record), self._retraining(unit)) for unit, record in stored]
+        chosen, found = verify.samples(pool, f"{self.options.seed} {salt}"), []
         differing: set[str] = set()
         for position, (new, _) in self.workers.map(self._ready([unit for unit, _ in chosen])):
             unit, old = chosen[position]
@@ -166,3 +162,9 @@ class Experiments:
         print(f"{names}: recomputed {len(chosen)} unit(s){how}: {len(found) or 'no'} problem(s).")
         self.problems += found
         return not found
+
+    def _retraining(self, unit: Unit) -> float | None:
+        """The recorded seconds of the unit's networks whose files are gone, or None if it lacks none."""
+        needed = [each.digest for each in unit.arguments.values() if isinstance(each, Weights)]
+        seconds = [self._makers[name][1].provenance["seconds"] for name in needed if not self._file(name)]
+        return sum(seconds) if seconds else None

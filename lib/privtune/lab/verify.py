@@ -12,7 +12,7 @@ from privtune.lab.records import Record, decode
 from privtune.lab.units import Unit
 
 SAMPLE = 3  # at most this many units of each function
-SECONDS = 50  # of recorded time for each notebook
+SECONDS = 50  # of recorded time for each sample
 TOLERANCE = 0.002  # where the data, weights, torch and processor are the record's own
 DEVIATIONS = 5  # otherwise this many deviations between seeds ...
 LEAST_SPREAD = 0.03  # ... and no less than this
@@ -20,6 +20,25 @@ OPENING = 5  # the trials of a search that are run again: its random ones, which
 CHOICES = ("recipe", "adversary", "mix", "layer_queries")  # what a search chose, which another path may not
 
 Stored = tuple[Unit, Record]
+
+
+def samples(pool: list[tuple[Unit, Record, float | None]], seed: str) -> list[Stored]:
+    """A sample of the units that can run at once, and one of the functions that have no such unit.
+
+    Each unit comes with the seconds that training its lost networks would add, or None if it has them all.
+    """
+    ready = [(unit, record) for unit, record, retraining in pool if retraining is None]
+    covered = {unit.name for unit, _ in ready}
+    others = [
+        (unit, _timed(record, record.provenance["seconds"] + retraining))
+        for unit, record, retraining in pool
+        if retraining is not None and unit.name not in covered
+    ]
+    return sample(ready, seed) + sample(others, seed)
+
+
+def _timed(record: Record, seconds: float) -> Record:
+    return replace(record, provenance=record.provenance | {"seconds": seconds})
 
 
 def sample(stored: list[Stored], seed: str) -> list[Stored]:
@@ -46,7 +65,7 @@ def opening(unit: Unit, record: Record) -> Stored:
     seconds = record.provenance["seconds"] * OPENING / len(table["status"]) / 2  # they are short trials
     return (
         replace(unit, arguments=unit.arguments | {"trials": min(OPENING, unit.arguments["trials"])}),
-        replace(record, result={"table": cut}, provenance=record.provenance | {"seconds": seconds}),
+        _timed(replace(record, result={"table": cut}), seconds),
     )
 
 
