@@ -57,10 +57,5 @@ side_by_side=(--numprocesses auto --maxprocesses 4)
 scratch="$(mktemp -d)"
 trap 'rm -rf "$scratch"' EXIT
 unset MPLBACKEND
-# A notebook has stored outputs once its records are complete.
-finished=()
-for notebook in notebooks/*.ipynb; do
-    if grep -q '"output_type"' "$notebook"; then finished+=("$notebook"); fi
-done
 PRIVTUNE_DATA="$scratch" PRIVTUNE_LOCAL="$scratch" PRIVTUNE_OFFLINE=1 TQDM_DISABLE=1 JUPYTER_PREFER_ENV_PATH=1 \
-    "$python" -m pytest "${side_by_side[@]}" --dist loadscope --nbval --nbval-current-env "${finished[@]}"
+    "$python" -m pytest "${side_by_side[@]}" --dist loadscope --nbval --nbval-current-env notebooks/*.ipynb

@@ -15,7 +15,6 @@ from privtune.lab.records import read_record
 
 LAPTOP = ROOT / "results" / "laptop"
 CLAIMS = read_claims(LAPTOP / "claims.csv")
-PUBLISHED = set(CLAIMS.notebook)
 NOTEBOOKS = pytest.mark.parametrize("path", runner.select(None), ids=lambda path: path.stem)
 
 
@@ -37,7 +36,7 @@ def test_quick_from_scratch(path, tmp_path):
         assert set(claims_with_files(tmp_path, path.stem).verdict) == {"not run"}
 
 
-@pytest.mark.parametrize("notebook", sorted(PUBLISHED))
+@pytest.mark.parametrize("notebook", sorted(summary.RESULTS))
 def test_the_committed_results_are_complete(notebook):
     claims = claims_with_files(LAPTOP, notebook)
     assert set(claims.id[claims.verdict == "not run"]) <= {"feedback-visda"}
@@ -47,9 +46,6 @@ def test_the_committed_results_are_complete(notebook):
 def test_the_committed_outputs_are_a_rerun_without_data(path):
     # nbval compares nothing in a cell that was never executed.
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
-    if path.stem in summary.RESULTS.keys() - PUBLISHED:
-        assert not any(cell.outputs for cell in cells)
-        return
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert not any("injected-parameters" in cell.metadata.get("tags", []) for cell in cells)
     printed = "".join(output.get("text", "") for cell in cells for output in cell.outputs)
@@ -62,7 +58,7 @@ def shown(notebook):
     return [output.get("data", {}).get("text/markdown") for cell in cells for output in cell.get("outputs", [])]
 
 
-@pytest.mark.parametrize("notebook", sorted(PUBLISHED))
+@pytest.mark.parametrize("notebook", sorted(summary.RESULTS))
 def test_claims_csv_is_what_the_records_give(notebook):
     # nbval shows that the stored outputs come from the records.
     assert summary.claims_markdown(CLAIMS.query("notebook == @notebook")) in shown(notebook)
