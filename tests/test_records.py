@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -270,6 +271,28 @@ def test_verify_trains_lost_networks_to_check_the_units_that_use_them(lab, tmp_p
         run(verify=True)
 
 
+def test_verify_counts_a_gpus_seconds_for_more(lab, records, capsys):
+    lab().run(noisy, grid(seed=range(8)))
+    for device, count in (("cpu: another", 3), ("cuda: another", 1)):
+        timing = {"seconds": 10, "device": device}
+        for path in records():
+            edit(path, lambda record, timing=timing: record["provenance"].update(timing), cover_up=True)
+        verify(lab, noisy)
+        assert f"recomputed {count} unit(s)" in capsys.readouterr().out
+
+
+def same_network(seed):
+    return train(0)
+
+
+@pytest.mark.parametrize("slow", range(3))
+def test_verify_takes_no_unit_for_quick_that_reused_a_slow_ones_network(lab, records, capsys, slow):
+    lab().run(same_network, grid(seed=range(3)))
+    edit(records()[slow], lambda record: record["provenance"].update(seconds=40), cover_up=True)
+    verify(lab, same_network, range(3))
+    assert "recomputed 1 unit(s)" in capsys.readouterr().out
+
+
 def test_verify_repeats_the_opening_of_a_search(lab, records):
     lab().run(searched, trials=30, seed=0)
     edit(records()[0], lambda record: record["provenance"].update(seconds=5000), cover_up=True)
@@ -284,6 +307,21 @@ def test_verify_repeats_the_opening_of_a_search(lab, records):
     edit(records()[0], lambda record: record["result"]["table"]["error"].__setitem__(3, 9), cover_up=True)
     with pytest.raises(VerificationFailed, match="is stored as 9 "):
         check()
+
+
+def probed(seed):
+    return {"table": {"error": [0.5438], "probe_race": [0.1026]}}
+
+
+@pytest.mark.parametrize(
+    ("column", "shift", "caught"), [("probe_race", 0.003, 0), ("probe_race", 0.02, 1), ("error", 0.003, 1)]
+)
+def test_verify_allows_a_probe_alone_more_rounding(lab, records, column, shift, caught):
+    lab().run(probed, seed=0)
+    stored = [probed(0)["table"][column][0] + shift]
+    edit(records()[0], lambda record: record["result"]["table"].update({column: stored}), cover_up=True)
+    with pytest.raises(VerificationFailed, match=column) if caught else nullcontext():
+        verify(lab, probed, [0])
 
 
 def test_adopt_keeps_records_only_if_the_new_code_agrees(lab, tmp_path, capsys):

@@ -28,12 +28,12 @@ class Experiments:
         self.workers = Workers(options, self._workspace)
         self.problems: list[str] = []
         self._unchecked: dict[tuple[str, str], verify.Stored] = {}
-        self._makers: dict[str, verify.Stored] = {}  # which unit trained the weights with each digest
+        self._makers: dict[str, verify.Stored] = {}  # for each digest of weights, the slowest unit to return them
 
     def records(self, units: list[Unit], *, publish: bool) -> list[Record]:
         records = self._verified(units) if self.options.verify else self._completed(units, publish)
         for unit, record in zip(units, records, strict=True):
-            if "weights" in record.result:
+            if "weights" in record.result and verify.cpu_seconds(record) >= verify.cpu_seconds(self._maker(record)):
                 self._makers[record.result["weights"]] = unit, record
         return records
 
@@ -46,6 +46,11 @@ class Experiments:
             for index, (_, content) in tqdm(trained, "training again", len(gone), unit="network", mininterval=2):
                 self.store.save_weights(gone[index], content or b"", publish=False)
         return [replace(each, path=self._file(each.digest)) for each in weights]
+
+    def _maker(self, record: Record) -> Record:
+        """The record of the unit that trained this one's network, which may only have read its checkpoint."""
+        name = record.result.get("weights")
+        return self._makers[name][1] if name in self._makers else record
 
     def _choose_workspace(self) -> Path:
         """The folder of units' checkpoints and journals. --verify must not resume from old ones."""
@@ -150,7 +155,8 @@ class Experiments:
 
     def _recompute(self, stored: list[verify.Stored], salt: str) -> bool:
         """Whether a sample of `stored` computes to its records."""
-        pool = [(*verify.opening(unit, record), self._retraining(unit)) for unit, record in stored]
+        timed = [(unit, verify.from_scratch(record, self._maker(record))) for unit, record in stored]
+        pool = [(*verify.opening(unit, record), self._retraining(unit)) for unit, record in timed]
         chosen, found = verify.samples(pool, f"{self.options.seed} {salt}"), []
         differing: set[str] = set()
         for position, (new, _) in self.workers.map(self._ready([unit for unit, _ in chosen])):
@@ -166,5 +172,5 @@ class Experiments:
     def _retraining(self, unit: Unit) -> float | None:
         """The recorded seconds of the unit's networks whose files are gone, or None if it lacks none."""
         needed = [each.digest for each in unit.arguments.values() if isinstance(each, Weights)]
-        seconds = [self._makers[name][1].provenance["seconds"] for name in needed if not self._file(name)]
+        seconds = [verify.cpu_seconds(self._makers[name][1]) for name in needed if not self._file(name)]
         return sum(seconds) if seconds else None

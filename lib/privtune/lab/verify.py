@@ -13,7 +13,9 @@ from privtune.lab.units import Unit
 
 SAMPLE = 3  # at most this many units of each function
 SECONDS = 50  # of recorded time for each sample
+GPU_SECOND = 4  # seconds on a CPU, going by the face networks that were recorded on both
 TOLERANCE = 0.002  # where the data, weights, torch and processor are the record's own
+PROBE_TOLERANCE = 0.01  # but a probe whitens, which can magnify the last bits of an embedding
 DEVIATIONS = 5  # otherwise this many deviations between seeds ...
 LEAST_SPREAD = 0.03  # ... and no less than this
 OPENING = 5  # the trials of a search that are run again: its random ones, which no result has steered
@@ -35,6 +37,15 @@ def samples(pool: list[tuple[Unit, Record, float | None]], seed: str) -> list[St
         if retraining is not None and unit.name not in covered
     ]
     return sample(ready, seed) + sample(others, seed)
+
+
+def cpu_seconds(record: Record) -> float:
+    return record.provenance["seconds"] * (GPU_SECOND if record.provenance["device"].startswith("cuda") else 1)
+
+
+def from_scratch(record: Record, maker: Record) -> Record:
+    """`record`, timed for a CPU with no checkpoint to resume from. `maker` is the slowest with the same weights."""
+    return _timed(record, max(cpu_seconds(record), cpu_seconds(maker)))
 
 
 def _timed(record: Record, seconds: float) -> Record:
@@ -104,7 +115,7 @@ def mismatches(stored: Record, new: Record, others: list[Record]) -> Iterator[st
                 continue
             between_rows, old, now = old[both].std(), old[both].mean(keepdims=True), now[both].mean(keepdims=True)
         scale = np.fmax(1, np.abs(old))
-        allowed = TOLERANCE * scale
+        allowed = (PROBE_TOLERANCE if name.startswith("table.probe_") else TOLERANCE) * scale
         if statistical:
             alike = [peer[name] for peer in peers if name in peer and peer[name].shape == old.shape]
             spread = np.std(alike, axis=0, ddof=1) if len(alike) > 1 else 0
