@@ -1,5 +1,7 @@
 """Runs that share a results folder, and runs that are stopped."""
 
+import json
+import os
 import signal
 import subprocess
 import sys
@@ -103,6 +105,34 @@ def test_a_second_run_of_a_notebook_waits_and_takes_over_after_ctrl_c(launch, tm
     (tmp_path / "go").touch()
     assert second.wait(300) == 0 and "read 1 stored record(s), computed 2" in second.log.read_text()
     nbformat.validate(nbformat.read(tmp_path / "out" / "executed" / "01_gated.ipynb", 4))
+
+
+@pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs two cores")
+def test_verify_takes_two_notebooks_at_a_time_stops_both_and_reports_each(launch, tmp_path):
+    code = (tmp_path / "01_gated.ipynb").read_text()
+    (tmp_path / "02_gated.ipynb").write_text(code.replace("01_gated", "02_gated").replace("range(3)", "[2]"))
+    (tmp_path / "go").touch()
+    assert launch().wait(300) == 0
+    for path in [tmp_path / "go", *tmp_path.glob("*.started")]:
+        path.unlink()
+
+    run = launch("--verify")
+    until(lambda: len(set(started(tmp_path))) == 2)
+    family = psutil.Process(run.pid).children(recursive=True)
+    run.terminate()
+    assert run.wait(300) == 143
+    until(lambda: all(map(gone, family)))
+    assert "Stopped." in run.log.read_text() and "Traceback" not in run.log.read_text()
+
+    (tmp_path / "go").touch()
+    records = {path: json.loads(path.read_text()) for path in tmp_path.glob("out/records/*/*.json")}
+    [edited] = [path for path, record in records.items() if record["arguments"]["n"] == 0]  # only 01 has it
+    edited.write_text(json.dumps(records[edited] | {"result": {"square": 5}}))
+    run = launch("--verify")
+    assert run.wait(300) == 1
+    reports, _, summary = " ".join(run.log.read_text().split()).partition("Summary")
+    assert "== 02_gated (quick) unit: checked 1 checksum(s): no problem(s). unit: recomputed 1" in reports
+    assert summary.index("FAILED 01_gated") < summary.index("was edited") < summary.index("ok 02_gated")
 
 
 def test_fresh_discards_checkpoints_once_and_never_under_a_running_unit(tmp_path, pool, monkeypatch):

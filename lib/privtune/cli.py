@@ -58,7 +58,7 @@ def run(
     options = Options(profile, root, seed, device, workers, str(folder), fresh, verify, adopt, run_id, scheduler)
     if update_notebooks and (not checkout() or folder != results_folder("laptop") or profile != "laptop" or seed):
         raise InputError("--update-notebooks needs a clone and --profile laptop, without --out or --seed.")
-    notebooks, outcomes = runner.select(only), []
+    notebooks = runner.select(only)
     if estimate:
         from privtune.lab.estimate import report
 
@@ -70,10 +70,7 @@ def run(
 
         cluster.join(scheduler).close()  # so that a wrong address fails once, not in every notebook
     with _stoppable():
-        for path in notebooks:
-            print(f"== {path.stem} ({profile})", flush=True)
-            outcome = runner.run_notebook(path, options, update=update_notebooks, data_optional=verify and not only)
-            outcomes.append(outcome)
+        outcomes = runner.run_all(notebooks, options, update=update_notebooks, data_optional=verify and not only)
     print(f"\nSummary (results in {folder})")
     for each in outcomes:
         print(f"  {each.status:<8}{each.notebook:<26}{each.seconds:6.0f} s")

@@ -1,13 +1,17 @@
 """Run notebooks with papermill, each in a kernel of its own."""
 
+import io
 import logging
+import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,8 +51,42 @@ def select(only: str | None) -> list[Path]:
     return sorted(chosen)
 
 
+def run_all(notebooks: list[Path], options: Options, *, update: bool, data_optional: bool) -> list[Outcome]:
+    """Run the notebooks in order. To verify them, run two at a time, since a sample is often one long unit."""
+    run = partial(run_notebook, options=options, update=update, data_optional=data_optional)
+    one_core_each = options.workers == 1 and not options.scheduler
+    only_checks = options.verify and not options.adopt and not update
+    if not (only_checks and one_core_each and len(notebooks) > 1 and (os.cpu_count() or 1) > 1):
+        return [run(path) for path in notebooks]
+
+    print("Verifying two notebooks at a time. Each reports when it is done.", flush=True)
+    outcomes = {}
+    with multiprocessing.get_context("spawn").Pool(2, _leave_interrupts_to_the_parent) as pool:
+        for outcome, printed in pool.imap_unordered(partial(_captured, run), notebooks):
+            print(printed, end="", flush=True)
+            outcomes[outcome.notebook] = outcome
+    return [outcomes[path.stem] for path in notebooks]
+
+
+def _leave_interrupts_to_the_parent() -> None:
+    logging.getLogger("asyncio").disabled = True
+    signal.signal(signal.SIGINT, lambda *_: None)
+
+
+def _captured(run: Callable[[Path], Outcome], path: Path) -> tuple[Outcome, str]:
+    """The outcome and what it printed. The pool's SIGTERM unwinds this, which shuts the kernel down."""
+    printed = io.StringIO()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        with redirect_stdout(printed), redirect_stderr(printed), _environment(TQDM_DISABLE="1"):
+            return run(path), printed.getvalue()
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # to unwind a process that is already exiting prints a traceback
+
+
 def run_notebook(path: Path, options: Options, *, update: bool = False, data_optional: bool = False) -> Outcome:
     """Execute `path`, keeping the executed copy in the results folder. A failure is reported, not raised."""
+    print(f"== {path.stem} ({options.profile})", flush=True)
     settings = asdict(options)
     parameters = {name: settings.pop(name) for name in _CELL_PARAMETERS} | {"runner": settings}
     copy = Path(options.out or ".") / "executed" / path.name
