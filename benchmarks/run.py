@@ -15,9 +15,9 @@ import sweep
 import two_workers
 from measure import Row, Settings
 from privtune.errors import InputError, PrivtuneError
-from privtune.lab.provenance import processor
+from privtune.lab.engine.provenance import processor
+from privtune.lab.engine.workers import one_thread
 from privtune.lab.tables import markdown
-from privtune.lab.workers import one_thread
 from privtune.models import seeded
 
 BENCHMARKS = {

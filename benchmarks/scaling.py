@@ -21,7 +21,7 @@ import last_layer
 import privtune as pt
 import sweep
 from measure import Row, Settings
-from privtune.lab.workers import one_thread
+from privtune.lab.engine.workers import one_thread
 from privtune.models import seeded
 
 MIB = 2**20
@@ -61,7 +61,7 @@ def apart(settings: Settings, prepare: Callable[[], Work], repeats: int = 1) -> 
     """The work's seconds, and by how many bytes its process grew at most, beyond the data and the model."""
     context = multiprocessing.get_context("forkserver")
     # What would otherwise be imported while the first call is being timed.
-    context.set_forkserver_preload(["privtune.lab.workers", "sklearn.ensemble", "torch._dynamo"])
+    context.set_forkserver_preload(["privtune.lab.engine.workers", "sklearn.ensemble", "torch._dynamo"])
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_measure, settings, prepare, repeats).result()
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from measure import Row, Settings, faster
 from privtune.lab import grid
-from privtune.lab.experiments import Experiments
-from privtune.lab.options import Options
+from privtune.lab.engine.experiments import Experiments
+from privtune.lab.engine.options import Options
+from privtune.lab.engine.units import make_units
 from privtune.lab.steps.adult import pretrain
-from privtune.lab.units import make_units
 
 
 def rows(settings: Settings) -> Iterator[Row]:

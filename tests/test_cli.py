@@ -5,7 +5,7 @@ import nbformat
 import pytest
 
 from privtune import cli
-from privtune.lab import runner
+from privtune.lab.engine import runner
 from test_adult import PLAIN, read
 
 

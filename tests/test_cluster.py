@@ -19,13 +19,14 @@ from dask.distributed import Client
 
 from conftest import ROOT
 from privtune.errors import InputError
-from privtune.lab import Lab, cluster, grid, workers
+from privtune.lab import Lab, grid
+from privtune.lab.engine import cluster, workers
+from privtune.lab.engine.locks import present
+from privtune.lab.engine.records import read_record
+from privtune.lab.engine.remote import Expected, library_digest
+from privtune.lab.engine.units import make_units
 from privtune.lab.handles import DataHandle
-from privtune.lab.locks import present
-from privtune.lab.records import read_record
-from privtune.lab.remote import Expected, library_digest
 from privtune.lab.steps.adult import pretrain
-from privtune.lab.units import make_units
 from test_adult import PLAIN, read
 from test_cli import privtune  # noqa: F401
 from test_records import define

@@ -6,9 +6,10 @@ import pytest
 from typer.testing import CliRunner
 
 from privtune.cli import app
-from privtune.lab import estimate, runner, summary
-from privtune.lab.estimate import speeds
-from privtune.lab.options import Options
+from privtune.lab import summary
+from privtune.lab.engine import estimate, runner
+from privtune.lab.engine.estimate import speeds
+from privtune.lab.engine.options import Options
 
 
 @pytest.fixture

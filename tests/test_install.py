@@ -20,7 +20,7 @@ def test_the_wheel_carries_the_notebooks_and_finds_them_outside_a_clone(tmp_path
     [wheel] = builder.build(directory=str(tmp_path), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(site := tmp_path / "site")
-    code = "from privtune.lab import runner; print(*runner.select(None), sep='\\n')"
+    code = "from privtune.lab.engine import runner; print(*runner.select(None), sep='\\n')"
     environment = os.environ | {"PYTHONPATH": str(site)}
     found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True).splitlines()
     ours = sorted((ROOT / "notebooks").glob("*.ipynb"))

@@ -8,10 +8,11 @@ import papermill
 import pytest
 
 from conftest import ROOT
-from privtune.lab import runner, summary
+from privtune.lab import summary
 from privtune.lab.claims import read_claims
-from privtune.lab.options import Options
-from privtune.lab.records import read_record
+from privtune.lab.engine import runner
+from privtune.lab.engine.options import Options
+from privtune.lab.engine.records import read_record
 
 LAPTOP = ROOT / "results" / "laptop"
 CLAIMS = read_claims(LAPTOP / "claims.csv")

@@ -13,9 +13,9 @@ import torch
 
 from privtune.errors import InputError, MissingData, VerificationFailed
 from privtune.lab import Lab, grid
-from privtune.lab.provenance import processor
-from privtune.lab.records import checksum, decode, read_record
-from privtune.lab.units import source_digest
+from privtune.lab.engine.provenance import processor
+from privtune.lab.engine.records import checksum, decode, read_record
+from privtune.lab.engine.units import source_digest
 from privtune.models import mlp, predict, seeded
 from test_adult import PLAIN, read
 

@@ -53,7 +53,7 @@ def launch(tmp_path):
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), tmp_path / "01_gated.ipynb")
     # A test run that was started in the background passes on an ignored SIGINT, so the usual handler is set.
     code = (
-        "import pathlib, signal; from privtune import cli; from privtune.lab import runner; "
+        "import pathlib, signal; from privtune import cli; from privtune.lab.engine import runner; "
         "signal.signal(signal.SIGINT, signal.default_int_handler); "
         "runner.notebooks_folder = pathlib.Path.cwd; cli.main()"
     )

@@ -1,5 +1,6 @@
 """Tune neural networks without giving private data away."""
 
+from privtune import moved  # noqa: F401  (keeps released module paths importing)
 from privtune.errors import BudgetExhausted, InputError, PrivtuneError, SearchFailed, TrialFailed
 from privtune.feedback import baselines
 from privtune.feedback.cma_es import CMAES

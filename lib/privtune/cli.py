@@ -49,8 +49,8 @@ def run(
     ] = False,
 ) -> None:
     """Run the notebooks, reusing the records of finished units."""
-    from privtune.lab import runner
-    from privtune.lab.options import Options, checkout, results_folder
+    from privtune.lab.engine import runner
+    from privtune.lab.engine.options import Options, checkout, results_folder
 
     folder = out.expanduser().resolve() if out else results_folder(profile)
     root = str(datasets.data_root(data)) if data else None
@@ -60,13 +60,13 @@ def run(
         raise InputError("--update-notebooks needs a clone and --profile laptop, without --out or --seed.")
     notebooks = runner.select(only)
     if estimate:
-        from privtune.lab.estimate import report
+        from privtune.lab.engine.estimate import report
 
         for line in report(notebooks, options):
             print(line, flush=True)
         return
     if scheduler:
-        from privtune.lab import cluster
+        from privtune.lab.engine import cluster
 
         cluster.join(scheduler).close()  # so that a wrong address fails once, not in every notebook
     with _stoppable():

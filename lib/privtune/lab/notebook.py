@@ -12,15 +12,15 @@ from matplotlib.figure import Figure
 from privtune.data import data_root, reader
 from privtune.errors import InputError, VerificationFailed
 from privtune.lab.claims import COLUMNS, Rule, write_claims
-from privtune.lab.experiments import Experiments
+from privtune.lab.engine.experiments import Experiments
+from privtune.lab.engine.options import Options
+from privtune.lab.engine.records import decode
+from privtune.lab.engine.units import UnitFunction, make_units
 from privtune.lab.figures import save_figure, use_style
 from privtune.lab.handles import DataHandle, Weights
 from privtune.lab.intervals import Estimate
-from privtune.lab.options import Options
-from privtune.lab.records import decode
 from privtune.lab.summary import claims_markdown
 from privtune.lab.tables import formatted, markdown, save_table
-from privtune.lab.units import UnitFunction, make_units
 
 
 class Lab:

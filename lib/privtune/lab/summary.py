@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from privtune.errors import InputError
-from privtune.lab.options import notebooks_folder
+from privtune.lab.engine.options import notebooks_folder
 from privtune.lab.sizes import read_sizes
 from privtune.lab.tables import markdown
 

@@ -19,8 +19,8 @@ from torch import Tensor
 
 import privtune as pt
 from privtune.devices import worthwhile
+from privtune.lab.engine.units import digest
 from privtune.lab.handles import DataHandle
-from privtune.lab.units import digest
 from privtune.leakage import panel
 from privtune.leakage.adversary import Adversary
 from privtune.leakage.recipes import Recipe, random_recipes, table_1

@@ -6,11 +6,11 @@ from typing import Any
 import pandas as pd
 
 from privtune.errors import SearchFailed
+from privtune.lab.engine.units import grid
 from privtune.lab.handles import DataHandle
 from privtune.lab.notebook import Lab
 from privtune.lab.steps.defences import Plan, defend, try_plans
 from privtune.lab.steps.searches import ALLOWANCE
-from privtune.lab.units import grid
 
 NOISE_BOUND = 0.03  # what Noisy must bring the risk's upper bound under
 

@@ -5,14 +5,14 @@ from functools import cache
 from pathlib import Path
 
 from privtune.errors import InputError
+from privtune.lab.engine.locks import is_held, uses_workspace
+from privtune.lab.engine.units import Unit, digest
 from privtune.lab.handles import DataHandle
-from privtune.lab.locks import is_held, uses_workspace
-from privtune.lab.units import Unit, digest
 
 
 @cache
 def library_digest() -> str:
-    return digest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+    return digest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py"))))
 
 
 @dataclass(frozen=True)

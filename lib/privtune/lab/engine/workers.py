@@ -16,13 +16,13 @@ from threadpoolctl import threadpool_limits
 
 from privtune.devices import resolve_device
 from privtune.errors import InputError
+from privtune.lab.engine.locks import present, uses_workspace
+from privtune.lab.engine.options import Options
+from privtune.lab.engine.provenance import environment
+from privtune.lab.engine.records import Record, checksum, encode
+from privtune.lab.engine.remote import Expected, library_digest
+from privtune.lab.engine.units import Unit, digest
 from privtune.lab.handles import Weights
-from privtune.lab.locks import present, uses_workspace
-from privtune.lab.options import Options
-from privtune.lab.provenance import environment
-from privtune.lab.records import Record, checksum, encode
-from privtune.lab.remote import Expected, library_digest
-from privtune.lab.units import Unit, digest
 from privtune.models.training import seeded
 
 Outcome = tuple[Record, bytes | None]  # and the safetensors file, if the unit returned "weights"
@@ -86,7 +86,7 @@ class Workers:
             for index, unit in enumerate(units):
                 yield index, compute(unit, options.device, self._workspace, options.run)
             return
-        from privtune.lab import cluster
+        from privtune.lab.engine import cluster
 
         if self._client is None:
             self._client = cluster.join(options.scheduler) if options.scheduler else cluster.start(options.workers)

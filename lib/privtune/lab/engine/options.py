@@ -8,7 +8,7 @@ from privtune.devices import resolve_device
 from privtune.errors import InputError
 
 PROFILES = ("quick", "laptop", "paper")
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(__file__).resolve().parents[2]
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from privtune.lab.records import Record, decode
-from privtune.lab.units import Unit
+from privtune.lab.engine.records import Record, decode
+from privtune.lab.engine.units import Unit
 
 SAMPLE = 3  # at most this many units of each function
 SECONDS = 50  # of recorded time for each sample

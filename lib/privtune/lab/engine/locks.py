@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from privtune.lab.units import Unit
+from privtune.lab.engine.units import Unit
 
 _LOCKS = ".locks"
 

@@ -12,8 +12,8 @@ import torch
 
 from privtune.errors import InputError
 from privtune.files import write_atomically
-from privtune.lab.locks import lock
-from privtune.lab.units import Unit, digest
+from privtune.lab.engine.locks import lock
+from privtune.lab.engine.units import Unit, digest
 
 FORMAT = 1
 

@@ -32,7 +32,7 @@ def _commit() -> str:
     """The commit of the library that is running, marked if its files differ from it."""
 
     def git(*words: str) -> str:
-        package = Path(__file__).parents[1]
+        package = Path(__file__).parents[2]
         return subprocess.run(["git", *words], cwd=package, capture_output=True, text=True, check=True).stdout
 
     try:

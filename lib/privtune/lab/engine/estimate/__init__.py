@@ -8,11 +8,11 @@ import psutil
 
 from privtune import data
 from privtune.devices import resolve_device
-from privtune.lab.estimate import feedback, leakage
-from privtune.lab.estimate.cost import Cost
-from privtune.lab.options import Options
+from privtune.lab.engine.estimate import feedback, leakage
+from privtune.lab.engine.estimate.cost import Cost
+from privtune.lab.engine.options import Options
+from privtune.lab.engine.workers import one_thread
 from privtune.lab.sizes import read_sizes
-from privtune.lab.workers import one_thread
 
 WORK = {
     "01": feedback.toy,

@@ -10,8 +10,8 @@ import torch
 
 from privtune.data.shifts import PROVIDER
 from privtune.devices import default_memory
-from privtune.lab.estimate import speeds
-from privtune.lab.estimate.cost import Cost
+from privtune.lab.engine.estimate import speeds
+from privtune.lab.engine.estimate.cost import Cost
 
 Parts = Iterator[tuple[str, Cost]]
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import torch
 
-from privtune.lab.estimate import speeds
-from privtune.lab.estimate.cost import Cost
+from privtune.lab.engine.estimate import speeds
+from privtune.lab.engine.estimate.cost import Cost
 from privtune.lab.steps.comparison import CANDIDATES
 
 Parts = Iterator[tuple[str, Cost]]

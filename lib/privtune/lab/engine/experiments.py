@@ -10,12 +10,12 @@ from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from privtune.errors import VerificationFailed
-from privtune.lab import locks, verify
+from privtune.lab.engine import locks, verify
+from privtune.lab.engine.options import Options
+from privtune.lab.engine.records import Record, Store, read_record
+from privtune.lab.engine.units import Unit
+from privtune.lab.engine.workers import Workers
 from privtune.lab.handles import Weights
-from privtune.lab.options import Options
-from privtune.lab.records import Record, Store, read_record
-from privtune.lab.units import Unit
-from privtune.lab.workers import Workers
 
 
 class Experiments:

@@ -22,8 +22,8 @@ from traitlets.config import Config
 from privtune.errors import InputError
 from privtune.files import write_atomically
 from privtune.lab.claims import read_claims
-from privtune.lab.locks import notebook_turn
-from privtune.lab.options import Options, notebooks_folder
+from privtune.lab.engine.locks import notebook_turn
+from privtune.lab.engine.options import Options, notebooks_folder
 from privtune.lab.summary import with_headlines
 
 _CELL_PARAMETERS = ("profile", "data", "seed", "device")

@@ -1,0 +1,1 @@
+"""The machinery under `Lab`: records, workers, locks, verification, estimates and the runner."""
