@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from privtune.models.backward import backward
+
 _WARM_UP = 2  # plain calls before a recording, in which CUDA's libraries set themselves up
 
 
@@ -56,7 +58,7 @@ class Gradients:
             parameter.grad = None
         results = self._function(*inputs)
         outputs = [results] if isinstance(results, Tensor) else results
-        outputs[0].backward(inputs=self._parameters)
+        backward(outputs[0], self._parameters)
         return [output.detach() for output in outputs]
 
     def _rehearse(self, inputs: tuple[Tensor, ...]) -> list[Tensor]:

@@ -36,12 +36,19 @@ def resnet26(width: int = 64, classes: int = 10) -> nn.Sequential:
     )
 
 
+class _HalvingProjection(nn.Conv2d):
+    """A 1x1 convolution of every other pixel. With `stride=2` it would meet the fault that `backward.py` describes."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x[:, :, ::2, ::2])
+
+
 def _stage(inputs: int, outputs: int) -> nn.Sequential:
     from torchvision.models.resnet import BasicBlock  # slow to import, and `import privtune` has no use for it
 
     stride, shortcut = 1, None
     if inputs != outputs:
         stride = 2
-        shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+        shortcut = nn.Sequential(_HalvingProjection(inputs, outputs, 1, bias=False), nn.BatchNorm2d(outputs))
     first = BasicBlock(inputs, outputs, stride, shortcut)
     return nn.Sequential(first, *(BasicBlock(outputs, outputs) for _ in range(3)))
