@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from privtune.data.corruptions import corrupt
 from privtune.feedback.metrics import hits
 from privtune.lab.handles import DataHandle, Weights
 from privtune.models import fit, flip_and_shift, predict, resnet26, seeded
+
+Labelled = tuple[Tensor, Tensor]  # images and their labels
 
 
 def as_batch(images: np.ndarray) -> Tensor:
@@ -53,48 +56,91 @@ def adapt(
 
     Support error is recorded at every tenth of the queries, and holdout error after each number in `watch`.
     """
+    keys = norm_keys(source, width, seed, device)
+    seen, unseen = split(data, corruption, support, holdout, seed)
+    if method in ("INI", "BN"):
+        path, account = {0: pt.baselines.ini(keys)}, {}
+    elif method == "Tent":
+        path, account = {0: tent(keys, seen, seed)}, {}
+    elif method == "OPT":
+        path, account = {0: pt.baselines.opt(keys, *seen, epochs=10, batch_stats=True, seed=seed)}, {}
+    else:
+        search = papers_search(method, keys, batch_size, importance, seed)
+        holder = new_holder(keys, seen, queries, batch_stats, metric)
+        path = pt.tune(search, holder, checkpoints=[*watch, *(queries * n // 10 for n in range(11))]).snapshots
+        account = {"spent": holder.spent, "layer_queries": getattr(search, "queries", None)}
+        del holder  # and its cached activations
+    return account | Observer(keys, seen, unseen, batch_stats, frozen=method == "INI").along(path, watch)
+
+
+def norm_keys(source: Weights | None, width: int, seed: int, device: torch.device) -> pt.KeyParameters:
+    """The normalisation layers of the `source` network, or else of one with random weights."""
     with seeded(seed):
         model = resnet26(width)
-    keys = pt.KeyParameters((source.load_into(model) if source else model).to(device), "norm")
-    (x, y), (holdout_x, holdout_y) = split(data, corruption, support, holdout, seed)
-    statistics = None if method == "INI" else batch_stats
-    result: dict[str, Any] = {}
-
-    if method in ("INI", "BN"):
-        path = {0: pt.baselines.ini(keys)}
-    elif method == "Tent":  # as many steps as one pass over the paper's 5,000 images would take
-        path = {0: pt.baselines.tent(keys, x, epochs=min(10, max(1, 5000 // support)), seed=seed)}
-    elif method == "OPT":
-        path = {0: pt.baselines.opt(keys, x, y, epochs=10, batch_stats=True, seed=seed)}
-    else:
-        search = {
-            "LCPS": lambda: pt.LCPS(keys, batch_size=batch_size, seed=seed, importance=importance),
-            "PPS": lambda: pt.PPS(keys, batch_size=batch_size or len(keys) // 32 * 2, seed=seed),
-            "RS": lambda: pt.RandomSearch(keys, batch_size=batch_size, seed=seed),
-        }[method]()
-        holder = pt.DataHolder(keys, x, y, metric=metric, budget=queries, batch_stats=batch_stats)
-        path = pt.tune(search, holder, checkpoints=[*watch, *(queries * n // 10 for n in range(11))]).snapshots
-        result = {"spent": holder.spent, "layer_queries": getattr(search, "queries", None)}
-        del holder  # and its cached activations
-
-    observer = pt.DataHolder(keys, x, y, digits=None, batch_stats=statistics)
-
-    def deployed(theta: Tensor) -> Tensor:
-        tuned = observer.finalize(theta).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return predict(tuned, holdout_x, batch_size=batch_stats)
-
-    thetas, positions = torch.stack(list(path.values())).unique_consecutive(dim=0, return_inverse=True)
-    outputs = deployed(thetas[-1])
-    return result | {
-        "steps": list(path),
-        "support_error": 100 * (1 - observer(thetas)[positions]),
-        "watched_error": [100 * (1 - hits(deployed(path[n]), holdout_y).double().mean().item()) for n in watch],
-        "correct": hits(outputs, holdout_y),
-        "in_top5": hits(outputs, holdout_y, 5),
-    }
+    return pt.KeyParameters((source.load_into(model) if source else model).to(device), "norm")
 
 
-def split(data: DataHandle, corruption: str, support: int, holdout: int, seed: int) -> list[tuple[Tensor, Tensor]]:
+def tent(keys: pt.KeyParameters, seen: Labelled, seed: int, **settings: Any) -> Tensor:
+    """Tent, for as many steps as one pass over the paper's 5,000 images would take."""
+    images = seen[0]
+    return pt.baselines.tent(keys, images, epochs=min(10, max(1, 5000 // len(images))), seed=seed, **settings)
+
+
+def papers_search(
+    method: str, keys: pt.KeyParameters, batch_size: int | None, importance: bool, seed: int
+) -> pt.Search:
+    """LCPS, PPS or RS, with the paper's sigma and step."""
+    if method == "LCPS":
+        return pt.LCPS(keys, batch_size=batch_size, seed=seed, importance=importance)
+    if method == "PPS":
+        return pt.PPS(keys, batch_size=batch_size or len(keys) // 32 * 2, seed=seed)
+    if method == "RS":
+        return pt.RandomSearch(keys, batch_size=batch_size, seed=seed)
+    raise pt.InputError(f"Unknown method '{method}'. Choose from: INI, BN, Tent, OPT, LCPS, PPS, RS.")
+
+
+def new_holder(
+    keys: pt.KeyParameters, seen: Labelled, queries: int, batch_stats: int, metric: str = "accuracy"
+) -> pt.DataHolder:
+    """LCPS revisits layers at random, and is faster the more activations stay cached. Scores do not depend on that."""
+    memory = min(psutil.virtual_memory().available // 2, 2**33) if keys.vector().is_cpu else None
+    return pt.DataHolder(keys, *seen, metric=metric, budget=queries, batch_stats=batch_stats, memory=memory)
+
+
+class Observer:
+    """The experimenter's view, which steers no search. With `frozen`, the network keeps its own statistics."""
+
+    def __init__(
+        self, keys: pt.KeyParameters, seen: Labelled, unseen: Labelled, batch_stats: int, *, frozen: bool = False
+    ) -> None:
+        self._support = pt.DataHolder(keys, *seen, digits=None, batch_stats=None if frozen else batch_stats)
+        (self._images, self._labels), self._batch_size = unseen, batch_stats
+
+    def outputs(self, theta: Tensor) -> Tensor:
+        """What the deployed model, with the support set's statistics, gives for the holdout images."""
+        deployed = self._support.finalize(theta).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return predict(deployed, self._images, batch_size=self._batch_size)
+
+    def correct(self, theta: Tensor) -> Tensor:
+        return hits(self.outputs(theta), self._labels)
+
+    def error(self, theta: Tensor) -> float:
+        return 100 * (1 - self.correct(theta).double().mean().item())
+
+    def along(self, path: dict[int, Tensor], watch: Sequence[int]) -> dict[str, Any]:
+        """Support error all along a search's `path`, and the holdout images at its end and at `watch`."""
+        thetas, positions = torch.stack(list(path.values())).unique_consecutive(dim=0, return_inverse=True)
+        outputs = self.outputs(thetas[-1])
+        return {
+            "steps": list(path),
+            "support_error": 100 * (1 - self._support(thetas)[positions]),
+            "watched_error": [self.error(path[n]) for n in watch],
+            "correct": hits(outputs, self._labels),
+            "in_top5": hits(outputs, self._labels, 5),
+        }
+
+
+def split(data: DataHandle, corruption: str, support: int, holdout: int, seed: int) -> list[Labelled]:
     """Corrupted support and holdout images with their labels, from a pool of twice `holdout` rows.
 
     The pool's second half is the holdout for every seed, and `seed` draws the support set from the first.

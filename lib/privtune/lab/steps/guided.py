@@ -11,12 +11,9 @@ from torch import Tensor
 
 import privtune as pt
 from privtune.data.shifts import shift
-from privtune.feedback.metrics import hits
 from privtune.lab.handles import DataHandle, Weights
-from privtune.lab.steps.cifar import as_batch, split
-from privtune.models import predict, resnet26
-
-Labelled = tuple[Tensor, Tensor]
+from privtune.lab.steps.cifar import Labelled, Observer, as_batch, new_holder, split, tent
+from privtune.models import resnet26
 
 
 def learn(
@@ -44,6 +41,37 @@ def learn(
         seed=seed,
     )
     return {"lengths": directions.norm(dim=1), "weights": dict(zip(shifts, map(torch.clone, directions), strict=True))}
+
+
+def learn_pooled(
+    data: DataHandle,
+    source: Weights,
+    width: int,
+    shifts: Sequence[str],
+    rows: int,
+    rate: float,
+    batch_size: int,
+    seed: int,
+    device: torch.device,
+) -> dict[str, Any]:
+    """One direction for all `shifts` together, from as many steps as `learn` takes in all.
+
+    Each batch draws one shift, since a holder's batch statistics come from one corruption too.
+    """
+    train, rng = data.load()["train"], np.random.default_rng(seed)
+    model = source.load_into(resnet26(width)).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    (direction,) = pt.learn_directions(
+        pt.KeyParameters(model, "norm"),
+        as_batch(train.x[:rows]),
+        train.y[:rows],
+        shifts=[lambda images: shift_batch(images, shifts[rng.integers(len(shifts))], rng)],
+        epochs=len(shifts),
+        rate=rate,
+        batch_size=batch_size,
+        batch_stats=True,
+        seed=seed,
+    )
+    return {"length": direction.norm(), "weights": {"pooled": direction.clone()}}
 
 
 def develop(
@@ -120,16 +148,13 @@ def _adapted(
     batch_stats: int,
     seed: int,
 ) -> dict[str, Any]:
-    (x, y), (holdout_x, holdout_y) = parts
-    holder = pt.DataHolder(keys, x, y, budget=queries, batch_stats=batch_stats)
-
-    def correct(theta: Tensor) -> Tensor:
-        deployed = holder.finalize(theta).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        return hits(predict(deployed, holdout_x, batch_size=batch_stats), holdout_y)
-
-    if method == "Tent":  # for as many steps as in `cifar.adapt`
-        epochs = min(10, max(1, 5000 // len(y)))
-        return {"correct": correct(pt.baselines.tent(keys, x, epochs=epochs, seed=seed, **settings))}
+    seen, unseen = parts
+    observer = Observer(keys, seen, unseen, batch_stats)
+    if method == "Tent":
+        return {"correct": observer.correct(tent(keys, seen, seed, **settings))}
+    if method == "pooled":
+        return {"correct": observer.correct(keys.vector().cpu() + directions["pooled"])}
+    holder = new_holder(keys, seen, queries, batch_stats)
     search = {
         "Guided": lambda: pt.GuidedSearch(keys, list(directions.values()), seed=seed, **settings),
         "LCPS": lambda: pt.LCPS(keys, seed=seed, **settings),
@@ -138,10 +163,10 @@ def _adapted(
     run = pt.tune(search, holder, checkpoints=[0, *watch])
     result = {
         "spent": holder.spent,
-        "watched_error": [100 * (1 - correct(run.snapshots[n]).double().mean().item()) for n in watch],
-        "correct": correct(run.theta),
+        "watched_error": [observer.error(run.snapshots[n]) for n in watch],
+        "correct": observer.correct(run.theta),
     }
     if isinstance(search, pt.GuidedSearch):
         mix = dict(zip(directions, search.mix.tolist(), strict=True))
-        result |= {"mix": mix, "correct_unasked": correct(run.snapshots[0])}
+        result |= {"mix": mix, "correct_unasked": observer.correct(run.snapshots[0])}
     return result
