@@ -19,9 +19,9 @@ from pyarrow import parquet
 from typer.testing import CliRunner
 
 from privtune.audit_command import audit_file
-from privtune.data.embeddings import read_embeddings
-from privtune.data.numbers import decimal_mark, to_numbers
-from privtune.data.user_tables import TEXT
+from privtune.data.files.embeddings import read_embeddings
+from privtune.data.files.numbers import decimal_mark, to_numbers
+from privtune.data.files.tables import TEXT
 from privtune.errors import InputError
 
 ROWS = 40

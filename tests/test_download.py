@@ -9,7 +9,7 @@ import pytest
 
 from privtune import data
 from privtune.data import adult, amazon, celeba, cifar10, cifar10c
-from privtune.data.download import Remote, download
+from privtune.data.files.download import Remote, download
 from privtune.errors import MissingData
 from test_adult import PLAIN
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from privtune.data.embeddings import MAX_MEGABYTES, explained, listed, read_embeddings
+from privtune.data.files.embeddings import MAX_MEGABYTES, explained, listed, read_embeddings
 from privtune.errors import InputError
 from privtune.files import write_atomically
 from privtune.leakage.auditing import Report, audit

@@ -7,6 +7,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "privtune.data.download": "privtune.data.files.download",
+    "privtune.data.embeddings": "privtune.data.files.embeddings",
+    "privtune.data.numbers": "privtune.data.files.numbers",
+    "privtune.data.text_files": "privtune.data.files.text",
+    "privtune.data.user_tables": "privtune.data.files.tables",
     "privtune.lab.cluster": "privtune.lab.engine.cluster",
     "privtune.lab.estimate": "privtune.lab.engine.estimate",
     "privtune.lab.experiments": "privtune.lab.engine.experiments",

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from privtune.data.base import Data, Part
-from privtune.data.download import Remote, download
-from privtune.data.text_files import column_name, read_lines, read_rows, whole_number
+from privtune.data.files.download import Remote, download
+from privtune.data.files.text import column_name, read_lines, read_rows, whole_number
 from privtune.errors import InputError
 
 REMOTES = {

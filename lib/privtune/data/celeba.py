@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from privtune.data.base import Data
-from privtune.data.download import Remote, download, is_web_page, offline
+from privtune.data.files.download import Remote, download, is_web_page, offline
+from privtune.data.files.text import column_name, read_lines, read_rows, whole_number
 from privtune.data.images import decode, face_part, stored_files
-from privtune.data.text_files import column_name, read_lines, read_rows, whole_number
 from privtune.errors import InputError, MissingData
 
 ATTRIBUTES = {"gender": ("Female", "Male"), "eyeglasses": ("no", "yes"), "gray_hair": ("no", "yes")}

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from privtune.data.base import Data, Part
-from privtune.data.download import Remote, download
+from privtune.data.files.download import Remote, download
 from privtune.data.images import decode, digits, parquet_rows, unbroken
 from privtune.errors import InputError
 

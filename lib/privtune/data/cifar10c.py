@@ -8,7 +8,7 @@ import numpy as np
 from privtune.data import cifar10
 from privtune.data.base import Data, Part
 from privtune.data.corruptions import CORRUPTIONS, corrupt
-from privtune.data.download import Remote, download
+from privtune.data.files.download import Remote, download
 from privtune.errors import InputError
 
 REMOTE = Remote(

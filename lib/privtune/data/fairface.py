@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from privtune.data.base import Data
-from privtune.data.download import Remote, download
+from privtune.data.files.download import Remote, download
+from privtune.data.files.text import column_name, read_lines, read_rows
 from privtune.data.images import decode, face_part, parquet_rows, stored_files, unbroken
-from privtune.data.text_files import column_name, read_lines, read_rows
 from privtune.errors import InputError, MissingData
 
 # In the order of the parquet files' indices.

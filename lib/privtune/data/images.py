@@ -15,7 +15,7 @@ from PIL import Image
 from pyarrow.parquet import ParquetFile
 
 from privtune.data.base import Part
-from privtune.data.download import is_web_page
+from privtune.data.files.download import is_web_page
 from privtune.errors import InputError
 
 

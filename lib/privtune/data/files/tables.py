@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow.parquet import ParquetFile
 
-from privtune.data.text_files import DELIMITERS, read_chunks, read_lines, read_rows
+from privtune.data.files.text import DELIMITERS, read_chunks, read_lines, read_rows
 from privtune.errors import InputError
 
 TEXT = pd.StringDtype("pyarrow")

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from privtune.checks import whole
-from privtune.data.numbers import MISSING, decimal_mark, to_numbers
-from privtune.data.user_tables import INDEX, PICKLED, TEXT, Column, Table, read_table, simplified
+from privtune.data.files.numbers import MISSING, decimal_mark, to_numbers
+from privtune.data.files.tables import INDEX, PICKLED, TEXT, Column, Table, read_table, simplified
 from privtune.errors import InputError
 
 MAX_MEGABYTES = 500

@@ -1,0 +1,1 @@
+"""Downloading, and the reading of users' files, whatever they hold."""
