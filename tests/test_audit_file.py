@@ -251,3 +251,9 @@ def test_what_cannot_be_audited(tmp_path, frame, options, cause):
     frame.to_csv(tmp_path / "a.csv")
     with pytest.raises(InputError, match=cause):
         command(tmp_path / "a.csv", *options)
+
+
+def test_a_windows_byte_far_down_or_in_a_joined_file_is_read(read):
+    plain = FRAME.assign(group="a").to_csv(index=False)
+    assert read(((plain * 60) + CSV).encode("cp1252")).private[-1] == "é"
+    assert set(read(CSV.encode() + CSV.encode("cp1252")).private) == {"a b", "é"}

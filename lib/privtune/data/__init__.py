@@ -12,7 +12,6 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-import privtune.moved  # noqa: F401
 from privtune.data.base import Data, Part
 from privtune.errors import InputError
 

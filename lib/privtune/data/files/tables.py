@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow.parquet import ParquetFile
 
-from privtune.data.files.text import DELIMITERS, read_chunks, read_lines, read_rows
+from privtune.data.files.text import DELIMITERS, TOP_LINES, opened, read_lines, read_rows, readings
 from privtune.errors import InputError
 
 TEXT = pd.StringDtype("pyarrow")
@@ -94,10 +94,11 @@ def read_table(path: Path, known: str, megabytes: int) -> Table:
 
 
 def _text(path: Path, known: str, limit: _Limit) -> Table:
-    size, counts = 0, np.zeros(len(DELIMITERS), int)
-    for chunk in read_chunks(path):
-        size, counts = size + len(chunk), counts + [chunk.count(mark.encode()) for mark in DELIMITERS]
-        limit.check(size, counts.max())
+    counts = np.zeros(len(DELIMITERS), int)
+    with opened(path) as raw:
+        while chunk := raw.read(2**20):
+            counts += [chunk.count(mark.encode()) for mark in DELIMITERS]
+            limit.check(raw.tell(), counts.max())
     header = _header(path, known)
     rows = read_rows(read_lines(path), lambda cells: cells == header, str(path))
     next(rows)
@@ -130,13 +131,7 @@ def _text(path: Path, known: str, limit: _Limit) -> Table:
 
 def _header(path: Path, known: str) -> list[str]:
     """The first of the widest rows near the top, among those that hold `known` if any does."""
-    seen: list[list[str]] = []
-
-    def note(cells: list[str]) -> bool:
-        seen.append(cells)
-        return False
-
-    next(read_rows(read_lines(path), note, str(path)), None)
+    seen = [cells for *_, cells in readings(islice(read_lines(path), TOP_LINES))]
     if not any(map(any, seen)):
         raise InputError(f"{path} is empty. {_SAVE_AS}")
     if any("\0" in cell for cells in seen for cell in cells):

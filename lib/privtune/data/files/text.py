@@ -1,64 +1,47 @@
 """Open text files and delimited tables as people save them."""
 
-import codecs
 import csv
 import gzip
 import io
+import json
 import re
 import unicodedata
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, product
 from pathlib import Path
-from typing import IO, cast
+from typing import Any
+
+import ftfy
 
 from privtune.errors import InputError
 
 DELIMITERS = ",;\t|"
-_LINES_TO_SNIFF = 50
+TOP_LINES = 50  # within which a table must start
 _QUOTED = re.compile(r'"([^"]|"")*"')
-
-# A byte that is not UTF-8 comes, in practice, from Windows.
-codecs.register_error(
-    "windows",
-    lambda e: (cast(UnicodeDecodeError, e).object[e.start : e.end].decode("cp1252", "replace"), e.end),  # type: ignore[attr-defined]
-)
 
 
 def read_lines(path: Path, member: str | None = None) -> Iterator[str]:
     """The lines of a plain or gzipped file, or of a zip's `member`, streamed whatever their encoding."""
-    with _checked(path, member) as raw:
-        start = raw.read(2)
-        raw.seek(0)
-        encoding = "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        for line in io.TextIOWrapper(raw, encoding, errors="windows"):
-            yield unicodedata.normalize("NFC", line)
-
-
-def read_chunks(path: Path) -> Iterator[bytes]:
-    """The bytes of a plain or gzipped file, a megabyte at a time however long its lines are."""
-    with _checked(path, None) as raw:
-        yield from iter(lambda: raw.read(2**20), b"")
+    with opened(path, member) as raw:
+        for line in io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="surrogateescape"):
+            yield unicodedata.normalize("NFC", ftfy.guess_bytes(line.encode(errors="surrogateescape"))[0])
 
 
 @contextmanager
-def _checked(path: Path, member: str | None) -> Iterator[IO[bytes]]:
+def opened(path: Path, member: str | None = None) -> Iterator[Any]:
+    """The unpacked bytes of a plain or gzipped file, or of a zip's `member`."""
     try:
-        with _open(path, member) as raw:
-            yield raw
-    except (EOFError, KeyError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error):
+        with path.open("rb") as file:
+            if member:
+                archive = zipfile.ZipFile(file)
+                yield archive.open({Path(name).name: name for name in archive.namelist()}[member])
+            else:
+                yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    except (EOFError, KeyError, UnicodeError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error):
         raise InputError(f"{path} is cut short or damaged. Delete it and get it again.") from None
-
-
-def _open(path: Path, member: str | None) -> IO[bytes]:
-    if member:
-        with zipfile.ZipFile(path) as archive:
-            return archive.open({Path(name).name: name for name in archive.namelist()}[member])
-    with path.open("rb") as file:
-        zipped = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")
 
 
 def column_name(text: str) -> str:
@@ -83,15 +66,20 @@ def read_rows(
 
     Titles and junk above that row are skipped. The delimiter is the one under which it is accepted.
     """
-    csv.field_size_limit(2**30)
     lines = iter(lines)
-    top = list(islice(lines, _LINES_TO_SNIFF))
-    for skipped, line in enumerate(top):
-        for delimiter in DELIMITERS:
-            cells = next(csv.reader([line[: 2**22]], delimiter=delimiter, skipinitialspace=True), [])
-            if cells and is_start([cell.strip() for cell in cells]):
-                yield from _rows(chain(top[skipped:], lines), delimiter, skipped, where)
-                return
+    top = list(islice(lines, TOP_LINES))
+    for skipped, delimiter, cells in readings(top):
+        if is_start(cells):
+            yield from _rows(chain(top[skipped:], lines), delimiter, skipped, where)
+            return
+
+
+def readings(lines: Iterable[str]) -> Iterator[tuple[int, str, list[str]]]:
+    """The index and the cells of each line under each delimiter, for a caller who knows what a header holds."""
+    csv.field_size_limit(2**30)
+    for (index, line), delimiter in product(enumerate(lines), DELIMITERS):
+        if cells := next(csv.reader([line[: 2**22]], delimiter=delimiter, skipinitialspace=True), []):
+            yield index, delimiter, [cell.strip() for cell in cells]
 
 
 def _rows(lines: Iterator[str], delimiter: str, skipped: int, where: str) -> Iterator[tuple[int, list[str]]]:
