@@ -22,6 +22,10 @@ sys.exit(not (installed and Path(find_spec("privtune").origin).samefile(root / "
 PYTHON
 }
 
+set_up() {
+    (cd "$root" && .venv/bin/python -m pip install --quiet "$@" --editable '.[test]')
+}
+
 python="${PYTHON:-python3}"
 if ! serves "$python"; then
     if ! serves "$root/.venv/bin/python"; then
@@ -31,7 +35,11 @@ if ! serves "$python"; then
         fi
         echo "Setting up .venv. PyTorch is a large download, so this takes a few minutes, once." >&2
         "$root/.venv/bin/python" -m pip --version >/dev/null 2>&1 || "$python" -m venv "$root/.venv"
-        (cd "$root" && .venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[test]')
+        if ! set_up --constraint constraints.txt; then
+            echo "The tested versions in constraints.txt do not install here. Trying the ranges in pyproject.toml," >&2
+            echo "with which numbers may differ a little from the published ones." >&2
+            set_up
+        fi
     fi
     python="$root/.venv/bin/python"
 fi
@@ -52,10 +60,22 @@ cd "$root"
 # Each test computes on one thread, so the cores share them out.
 side_by_side=(--numprocesses auto --maxprocesses 4)
 "$python" -m pytest "${side_by_side[@]}" --dist worksteal
+# oneDNN has other code for each instruction set, and a newer processor would never run that of AVX2.
+ONEDNN_MAX_CPU_ISA=AVX2 "$python" -m pytest tests/test_convolutions.py
+
+# A notebook has no stored outputs until its long runs are complete.
+published=()
+for notebook in notebooks/*.ipynb; do
+    if grep -q '"output_type"' "$notebook"; then
+        published+=("$notebook")
+    else
+        echo "nbval leaves out $notebook, which has no stored outputs."
+    fi
+done
 
 # The stored outputs come from the published records alone, so hide all data and local records.
 scratch="$(mktemp -d)"
 trap 'rm -rf "$scratch"' EXIT
 unset MPLBACKEND
 PRIVTUNE_DATA="$scratch" PRIVTUNE_LOCAL="$scratch" PRIVTUNE_OFFLINE=1 TQDM_DISABLE=1 JUPYTER_PREFER_ENV_PATH=1 \
-    "$python" -m pytest "${side_by_side[@]}" --dist loadscope --nbval --nbval-current-env notebooks/*.ipynb
+    "$python" -m pytest "${side_by_side[@]}" --dist loadscope --nbval --nbval-current-env "${published[@]}"

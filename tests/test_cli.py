@@ -1,7 +1,6 @@
 import json
 import sys
 
-import nbformat
 import pytest
 
 from privtune import cli
@@ -28,6 +27,9 @@ def privtune(monkeypatch, capsys):
         ("run --profile huge", "Unknown profile 'huge'. Choose from: quick, laptop, paper"),
         ("run --only 02,77", "Unknown notebook '77'. Choose from: 00_overview"),
         ("run --device cuda:99", "not available"),
+        ("run --only=", "--only is empty"),
+        ("run --only ,", "--only is empty"),
+        ("run --only .", "Unknown notebook"),
         ("run --workers 0", "1 or more"),
         ("run --scheduler=", "--scheduler is empty"),
         ("run --scheduler 127.0.0.1:port", "Give it as tcp://HOST:PORT"),
@@ -63,27 +65,6 @@ def test_data_prints_json(privtune, tmp_path):
         {"<=50K": 4, ">50K": 2},
         expected,
     )
-
-
-def test_failing_notebooks_do_not_stop_the_others(privtune, tmp_path, monkeypatch):
-    for name, code in (
-        ("01_raises", "1 / 0"),
-        ("02_dies", "import os; os._exit(1)"),
-        ("03_fine", "print('hello', profile)"),
-    ):
-        cells = [
-            nbformat.v4.new_code_cell("profile = None", metadata={"tags": ["parameters"]}),
-            nbformat.v4.new_code_cell(code),
-        ]
-        kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
-        nbformat.write(
-            nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), tmp_path / f"{name}.ipynb"
-        )
-    monkeypatch.setattr(runner, "notebooks_folder", lambda: tmp_path)
-    status, output = privtune("run", "--out", tmp_path / "out")
-    summary = " ".join(output.partition("Summary")[2].split())
-    assert status == 1 and "hello quick" in output
-    assert all(text in summary for text in ("FAILED 01_raises", "ZeroDivisionError", "FAILED 02_dies", "ok 03_fine"))
 
 
 def test_audit_is_a_command(privtune, tmp_path):

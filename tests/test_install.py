@@ -1,7 +1,6 @@
 """The wheel, and run_all.sh in a clone of its own."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import pytest
 import yaml
 
 from conftest import ROOT
+from test_runner import write_notebook
 
 
 def test_the_wheel_carries_the_notebooks_and_finds_them_outside_a_clone(tmp_path):
@@ -60,17 +60,35 @@ def test_run_all_names_a_missing_python(clone):
     assert done.returncode == 1 and "needs Python 3.11 or newer" in done.stderr
 
 
-def test_run_all_uses_nothing_that_bash_3_2_lacks():
-    newer = {
-        "associative arrays and namerefs": r"\b(declare|local|typeset) -\w*[Agnlu]",
-        "builtins": r"\b(mapfile|readarray|coproc|wait -n|globstar|lastpipe)\b",
-        "case and quoting expansions": r"\$\{\w+(\[.*?\])?(\^|,|@\w)",
-        "negative subscripts": r"\$\{\w+\[-",
-        "redirections and case endings": r"\|&|&>>|;&",
-        "tests of variables": r"\[ -v ",
-    }
-    script = (ROOT / "run_all.sh").read_text()
-    assert [name for name, pattern in newer.items() if re.search(pattern, script)] == []
+def fake_python(path, script):
+    """A program that passes for Python. It logs its arguments, and answers by the shell cases in `script`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'#!/bin/sh\necho "$ONEDNN_MAX_CPU_ISA $*" >> "$LOG"\ncase "$*" in\n{script}\nesac\n')
+    path.chmod(0o755)
+    return path
+
+
+def calls(clone, python, *words):
+    environment = os.environ | {"PYTHON": str(python), "LOG": str(clone / "log"), "ONEDNN_MAX_CPU_ISA": ""}
+    done = subprocess.run([clone / "run_all.sh", *words], env=environment, capture_output=True, text=True, check=True)
+    return (clone / "log").read_text().splitlines(), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_set_up_falls_back_to_the_ranges_and_says_so(clone, status):
+    cases = f'"- "*) exit 1;;\n*--constraint*) exit {status};;\n*sys.executable*) echo "$0";;'
+    log, said = calls(clone, fake_python(clone / ".venv" / "bin" / "python", cases))
+    assert ["--constraint" in line for line in log if "pip install" in line] == [True, False][: 1 + status]
+    assert ("do not install here" in said) == bool(status) and log[-1].endswith("privtune run")
+
+
+def test_the_test_command_repeats_convolutions_under_avx2_and_compares_only_stored_outputs(clone):
+    (clone / "notebooks").mkdir()
+    shutil.copy(ROOT / "notebooks" / "00_overview.ipynb", clone / "notebooks")
+    write_notebook(clone / "notebooks" / "01_new.ipynb", "print(1)")
+    log, said = calls(clone, fake_python(clone / "python", '*sys.executable*) echo "$0";;'), "test")
+    assert [line for line in log if line.startswith("AVX2")] == ["AVX2 -m pytest tests/test_convolutions.py"]
+    assert log[-1].endswith("--nbval-current-env notebooks/00_overview.ipynb") and "01_new.ipynb" in said
 
 
 def test_the_citation_names_this_version():

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -14,8 +15,9 @@ import torch
 from privtune.errors import InputError, MissingData, VerificationFailed
 from privtune.lab import Lab, grid
 from privtune.lab.engine.provenance import processor
-from privtune.lab.engine.records import checksum, decode, read_record
+from privtune.lab.engine.records import checksum, decode, encode, read_record
 from privtune.lab.engine.units import source_digest
+from privtune.leakage.recipes import Recipe, random_recipes, table_1
 from privtune.models import mlp, predict, seeded
 from test_adult import PLAIN, read
 
@@ -75,6 +77,70 @@ def test_the_key_follows_the_code_but_not_its_layout(tmp_path):
         for c in (plain, dressed, plain.replace("'v'", "'w'"), plain.replace("1", "2"))
     ]
     assert digests[0] == digests[1] and len(set(digests)) == 3
+
+
+@pytest.mark.parametrize("default", ["STEP", "2 * STEP", "[STEP]", "inner"])
+def test_the_key_follows_a_helpers_default_values(tmp_path, default):
+    code = f"def inner():\n    return 1\ndef helper(a, *, b, c={default}):\n    return c\ndef unit(a):\n    helper(a)\n"
+    before, again, after = (
+        source_digest(define(tmp_path, f"STEP = {value}{comment}\n" + code.replace("return 1", f"return {value}")))
+        for value, comment in ((1, ""), (1, "  # again"), (2, ""))
+    )
+    assert before == again != after
+
+
+def test_rows_of_booleans_come_back_from_within_lists():
+    rows = [torch.tensor([True, False, True]), torch.tensor([False])]
+    back = decode(encode({"rows": rows, "nested": [{"row": rows[0]}]}))
+    assert [row.tolist() for row in back["rows"]] == [row.tolist() for row in rows]
+    assert back["nested"][0]["row"].tolist() == [True, False, True]
+
+
+def test_a_searched_recipe_comes_back_exactly_and_a_measurement_rounded():
+    [recipe] = random_recipes(table_1(), 1, seed=0)
+    stored = json.loads(json.dumps(encode({"recipe": asdict(recipe), "measured": recipe.learning_rate + 0})))
+    assert Recipe(**stored["recipe"]) == recipe and stored["measured"] != recipe.learning_rate
+
+
+def test_an_edited_record_is_refused_and_kept_until_fresh(lab, records):
+    true = lab().run(noisy, seed=0).value[0]
+    edit(records()[0], lambda record: record["result"].update(value=0.5), cover_up=False)
+    with pytest.raises(VerificationFailed, match=f"{records()[0].name} was edited"):
+        lab().run(noisy, seed=0)
+    assert read_record(records()[0]).result["value"] == 0.5
+    assert lab(fresh=True).run(noisy, seed=0).value[0] == lab().run(noisy, seed=0).value[0] == true
+
+
+def test_a_reader_without_data_is_told_which_setting_has_no_record(tmp_path):
+    read(tmp_path, PLAIN)
+    with_data, without = Lab("test", data=str(tmp_path)), Lab("test")
+    with_data.run(mean_age, data=with_data.dataset("adult"), seed=0)
+    with pytest.raises(MissingData) as caught:
+        without.run(mean_age, data=without.dataset("adult"), seed=7)
+    setting, undo, line, files = caught.value._render_traceback_()
+    assert setting == "This setting has no stored record: mean_age with seed = 7 (stored: 0)."
+    assert "Undo" in undo and 'data = "' in line and "adult.data" in files
+
+
+def test_a_home_folder_may_be_written_as_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PRIVTUNE_LOCAL", "~/local")
+    for each in (Lab("test"), Lab("test", out="~/out")):
+        each.run(noisy, seed=0)
+    assert sorted(path.relative_to(tmp_path).parts[:2] for path in tmp_path.rglob("*.json")) == [
+        ("home", "local"),
+        ("home", "out"),
+    ]
+
+
+def test_the_unit_in_hand_is_noted_for_the_runner(lab, tmp_path):
+    def unit(note):
+        return {"text": Path(note).read_text()}
+
+    note = tmp_path / "note"
+    assert lab(running=str(note)).run(unit, note=str(note)).text[0] == f"unit(note='{note}')"
+    assert note.read_text() == ""
 
 
 def test_the_key_of_a_function_is_the_same_in_every_python_and_release():

@@ -8,6 +8,7 @@ from ConfigSpace import Categorical, ConfigurationSpace, EqualsCondition, Float,
 from torch import Tensor, nn
 from torch.nn import functional
 
+from privtune.exact import Exact
 from privtune.models.heads import HEADS
 
 LOSSES = ("cross-entropy", "focal")
@@ -28,7 +29,8 @@ class Recipe:
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Recipe":
         """From a configuration of `table_1`, in which each optimiser has a rate of its own."""
-        return cls(**{"learning_rate" if name.endswith("_rate") else name: value for name, value in config.items()})
+        exact: dict[str, Any] = {name: Exact(v) if isinstance(v, float) else v for name, v in config.items()}
+        return cls(**{"learning_rate" if name.endswith("_rate") else name: value for name, value in exact.items()})
 
     def new_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         """Decay is coupled to the gradient, as in the authors' code."""

@@ -9,13 +9,18 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
-from privtune.errors import VerificationFailed
+from privtune.errors import MissingData, VerificationFailed
 from privtune.lab.engine import locks, verify
+from privtune.lab.engine.missing import for_a_reader
 from privtune.lab.engine.options import Options
 from privtune.lab.engine.records import Record, Store, read_record
 from privtune.lab.engine.units import Unit
 from privtune.lab.engine.workers import Workers
 from privtune.lab.handles import Weights
+
+
+class NoRecord(VerificationFailed):
+    """A unit has not been computed, so there is nothing to verify."""
 
 
 class Experiments:
@@ -76,8 +81,7 @@ class Experiments:
         """The units with their data on disk, their weights in files and, under --fresh, nothing to resume from."""
         if self.options.fresh and any(map(locks.uses_workspace, units)):
             locks.empty_once(self._workspace, self._run)
-        for handle in dict.fromkeys(handle for unit in units for handle in unit.datasets):
-            handle.load()
+        self._load_data(units)
         needed = list({v: None for unit in units for v in unit.arguments.values() if isinstance(v, Weights)})
         files = dict(zip(needed, self.with_files(needed), strict=True))
         return [
@@ -85,11 +89,24 @@ class Experiments:
             for unit in units
         ]
 
+    def _load_data(self, units: list[Unit]) -> None:
+        users = {handle: each for each in units for handle in each.datasets}
+        for handle, unit in users.items():
+            try:
+                handle.load()
+            except MissingData as error:
+                if self.options.out:
+                    raise
+                raise for_a_reader(error, unit, self.store) from None
+
     def _fingerprints(self, unit: Unit) -> dict[str, str] | None:
         """Those of the unit's data, or None where it is absent and the records must be taken on trust."""
         if all(handle.is_present() for handle in unit.datasets):
             return {handle.name: handle.load().fingerprint for handle in unit.datasets}
         return None
+
+    def _from_this_run(self, record: Record) -> bool:
+        return record.provenance.get("run") == self.options.run != ""
 
     def _completed(self, units: list[Unit], publish: bool) -> list[Record]:
         records: dict[str, Record] = {}
@@ -98,10 +115,15 @@ class Experiments:
         data = {handles: self._fingerprints(unit) for handles, unit in fingerprints.items()}
         for unit in units:
             record = self.store.find(unit, data[tuple(unit.datasets)])
-            if record and (not self.options.fresh or record.provenance.get("run") == self.options.run != ""):
+            if not record or (self.options.fresh and not self._from_this_run(record)):
+                missing[unit.key] = unit
+            elif record.intact:
                 records[unit.key] = record
             else:
-                missing[unit.key] = unit
+                raise VerificationFailed(
+                    f"The record {unit.name}/{unit.key}-{unit.source}.json was edited: its checksum is wrong. "
+                    "Restore it, or delete it to have it computed again."
+                )
         name, stored, todo = units[0].function.__name__, len(records), list(missing.values())
         if not self.options.fresh and any(self.store.find(unit, None) for unit in todo):
             print(f"{name}: the stored records come from other data, so they are kept but not used.")
@@ -118,15 +140,14 @@ class Experiments:
         return [records[unit.key] for unit in units]
 
     def _verified(self, units: list[Unit]) -> list[Record]:
-        for handle in dict.fromkeys(handle for unit in units for handle in unit.datasets):
-            handle.load()
+        self._load_data(units)
         records, adoptable = [], {}
         for unit in units:
             record = self.store.find(unit, self._fingerprints(unit)) or self.store.find(unit, None)
             if not record and self.options.adopt and (earlier := self.store.earlier_version(unit)):
                 record, adoptable[earlier] = read_record(earlier), unit
             if not record:
-                raise VerificationFailed(
+                raise NoRecord(
                     f"There is no record of {unit} to verify. Run without --verify to compute it or, if its "
                     "function was only refactored, with --verify --adopt."
                 )

@@ -26,6 +26,7 @@ class Options:
     adopt: bool = False
     run: str = ""  # names one call of the runner, so that --fresh computes a shared unit once
     scheduler: str | None = None  # the address of a Dask cluster that computes the units
+    running: str | None = None  # a file that names the unit in hand, for the runner to read if the kernel dies
 
     def __post_init__(self) -> None:
         if self.profile not in PROFILES:
@@ -55,8 +56,9 @@ class Options:
         Without the runner, new ones go to a folder that git ignores, and the published ones stay as they are.
         """
         if self.out:
-            return [Path(self.out).absolute()], Path(self.out).absolute()
-        local = Path(os.environ.get("PRIVTUNE_LOCAL") or results_folder("local")).absolute() / self.profile
+            out = Path(self.out).expanduser().absolute()
+            return [out], out
+        local = Path(os.environ.get("PRIVTUNE_LOCAL") or results_folder("local")).expanduser().absolute() / self.profile
         return [results_folder(self.profile), local], local
 
 

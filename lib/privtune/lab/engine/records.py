@@ -11,7 +11,9 @@ import numpy as np
 import torch
 
 from privtune.errors import InputError
+from privtune.exact import Exact
 from privtune.files import write_atomically
+from privtune.lab.engine.likeness import Changes, changes, distance, settings
 from privtune.lab.engine.locks import lock
 from privtune.lab.engine.units import Unit, digest
 
@@ -36,7 +38,7 @@ def checksum(result: dict[str, Any]) -> str:
 
 
 def encode(value: Any) -> Any:
-    """A result as JSON values: floats to six figures, and a row of booleans packed as base64."""
+    """A result as JSON values: floats to six figures unless `Exact`, and a row of booleans packed as base64."""
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu().numpy()
     if isinstance(value, np.ndarray) and value.dtype == bool and value.ndim == 1:
@@ -47,6 +49,8 @@ def encode(value: Any) -> Any:
         return {str(key): encode(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [encode(item) for item in value]
+    if isinstance(value, Exact):
+        return float(value)
     if isinstance(value, float):
         return float(f"{value:.6g}") if math.isfinite(value) else None
     if value is None or isinstance(value, str | int):
@@ -60,7 +64,7 @@ def decode(value: Any) -> Any:
         return np.unpackbits(packed, count=value["bits"]).astype(bool)
     if isinstance(value, dict):
         return {key: decode(item) for key, item in value.items()}
-    return value
+    return [decode(item) for item in value] if isinstance(value, list) else value
 
 
 class Store:
@@ -68,6 +72,7 @@ class Store:
 
     def __init__(self, readable: list[Path], writable: Path) -> None:
         self.readable, self.writable = readable, writable
+        self._calls: dict[str, list[tuple[dict[str, Any], Record]]] = {}
 
     def find(self, unit: Unit, data: dict[str, str] | None) -> Record | None:
         """The unit's record, if it was made from the data with these fingerprints (None: from any)."""
@@ -95,6 +100,16 @@ class Store:
             head = {"format": FORMAT, "unit": unit.name, "arguments": unit.plain_arguments}
             write_atomically(path, _dump({**head, **vars(record)}))
         return record
+
+    def nearest(self, unit: Unit) -> tuple[Changes, Record] | None:
+        """The record of this function whose arguments are most like the unit's, and how they differ."""
+        if unit.name not in self._calls:
+            paths = (path for folder in self.readable for path in sorted(folder.glob(f"records/{unit.name}/*.json")))
+            whole = ((path, record) for path in paths if (record := read_record(path)))
+            self._calls[unit.name] = [(settings(json.loads(p.read_bytes())["arguments"]), r) for p, r in whole]
+        wanted = settings(unit.plain_arguments)
+        found = [(changes(stored, wanted), record) for stored, record in self._calls[unit.name]]
+        return min(found, key=lambda each: distance(each[0]), default=None)
 
     def earlier_version(self, unit: Unit) -> Path | None:
         """The newest record of the same call that another version of the function made."""

@@ -8,15 +8,17 @@ import signal
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import nbformat
 import papermill
+from nbclient.exceptions import DeadKernelError
 from traitlets.config import Config
 
 from privtune.errors import InputError
@@ -27,6 +29,7 @@ from privtune.lab.engine.options import Options, notebooks_folder
 from privtune.lab.summary import with_headlines
 
 _CELL_PARAMETERS = ("profile", "data", "seed", "device")
+_OURS = ("ClusterFailed", "InputError", "MissingData", "NoRecord", "VerificationFailed")  # they need no traceback
 
 
 @dataclass(frozen=True)
@@ -38,22 +41,39 @@ class Outcome:
 
 
 def select(only: str | None) -> list[Path]:
-    """The notebooks that `only` lists by number or name, with commas between; all of them without it."""
+    """The notebooks that `only` lists by number or name, with commas between; all of them without it.
+
+    They are in order of name, but for those whose metadata asks to come last.
+    """
     notebooks = sorted(notebooks_folder().glob("[0-9][0-9]_*.ipynb"))
-    if only is None:
-        return notebooks
-    chosen = set()
-    for word in only.replace(",", " ").split() or [only]:
-        found = [path for path in notebooks if Path(word).stem.zfill(2) in (path.stem, path.stem[:2])]
-        if not found:
-            raise InputError(f"Unknown notebook '{word}'. Choose from: {', '.join(p.stem for p in notebooks)}.")
+    chosen = set(notebooks if only is None else [])
+    choices = f"Choose from: {', '.join(path.stem for path in notebooks)}."
+    if only is not None and not only.strip(", \t"):
+        raise InputError(f"--only is empty. Leave it out to run every notebook. {choices}")
+    for word in (only or "").replace(",", " ").split():
+        name = word.zfill(2) if word.isdigit() else Path(word).stem
+        if not (found := [path for path in notebooks if name in (path.stem, path.stem[:2])]):
+            raise InputError(f"Unknown notebook '{word}'. {choices}")
         chosen.update(found)
-    return sorted(chosen)
+    return sorted(chosen, key=lambda path: (bool(_read(path).metadata.get("privtune", {}).get("last")), path))
+
+
+def has_outputs(path: Path) -> bool:
+    """Whether the notebook is published: it gets its outputs only once its `laptop` records are complete."""
+    return any(cell.get("outputs") for cell in _read(path).cells)
+
+
+def _read(path: Path) -> Any:
+    try:
+        return nbformat.reader.reads(path.read_text("utf-8"))
+    except (ValueError, nbformat.ValidationError):  # reported when its turn comes, so that the others still run
+        return nbformat.v4.new_notebook()
 
 
 def run_all(notebooks: list[Path], options: Options, *, update: bool, data_optional: bool) -> list[Outcome]:
     """Run the notebooks in order. To verify them, run two at a time, since a sample is often one long unit."""
-    run = partial(run_notebook, options=options, update=update, data_optional=data_optional)
+    whole_laptop = options.profile == "laptop" and notebooks == select(None)
+    run = partial(run_notebook, options=options, update=update, data_optional=data_optional, among_all=whole_laptop)
     one_core_each = options.workers == 1 and not options.scheduler
     only_checks = options.verify and not options.adopt and not update
     if not (only_checks and one_core_each and len(notebooks) > 1 and (os.cpu_count() or 1) > 1):
@@ -84,27 +104,42 @@ def _captured(run: Callable[[Path], Outcome], path: Path) -> tuple[Outcome, str]
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # to unwind a process that is already exiting prints a traceback
 
 
-def run_notebook(path: Path, options: Options, *, update: bool = False, data_optional: bool = False) -> Outcome:
-    """Execute `path`, keeping the executed copy in the results folder. A failure is reported, not raised."""
+def run_notebook(
+    path: Path, options: Options, *, update: bool = False, data_optional: bool = False, among_all: bool = False
+) -> Outcome:
+    """Execute `path`, keeping the executed copy in the results folder. A failure is reported, not raised.
+
+    It is skipped if it lacks data that is optional or, `among_all`, if it lacks data or records and is unpublished.
+    """
     print(f"== {path.stem} ({options.profile})", flush=True)
-    settings = asdict(options)
-    parameters = {name: settings.pop(name) for name in _CELL_PARAMETERS} | {"runner": settings}
-    copy = Path(options.out or ".") / "executed" / path.name
+    results = options.folders()[1]
+    copy, running = results / "executed" / path.name, results / "executed" / f".{uuid.uuid4().hex}.running"
     copy.parent.mkdir(parents=True, exist_ok=True)
-    started, status, message = time.perf_counter(), "ok", ""
+    running.touch()
+    settings = asdict(replace(options, running=str(running)))
+    parameters = {name: settings.pop(name) for name in _CELL_PARAMETERS} | {"runner": settings}
+    started, status, message = time.perf_counter(), "FAILED", ""
     try:
-        with notebook_turn(copy.parents[1], path.stem):
+        with notebook_turn(results, path.stem):
             started = time.perf_counter()
             _execute(path, copy, parameters=parameters, stdout_file=sys.stdout, stderr_file=sys.stderr)
             if update:
                 store_outputs(path)
-                _store_headlines(Path(options.out or "."), path.parents[1] / "README.md")
+                _store_headlines(results, path.parents[1] / "README.md")
+        status = "ok"
     except papermill.PapermillExecutionError as error:
-        status = "skipped" if data_optional and error.ename == "MissingData" else "FAILED"
-        ours = error.ename in ("ClusterFailed", "InputError", "MissingData", "VerificationFailed")
-        message = error.evalue if ours else f"{error.ename}: {error.evalue} (traceback in {copy})"
-    except Exception as error:  # a dead kernel or an unreadable notebook must not stop the others either
-        status, message = "FAILED", f"{type(error).__name__}: {error}"
+        message = error.evalue if error.ename in _OURS else f"{error.ename}: {error.evalue} (traceback in {copy})"
+        if among_all and error.ename in ("MissingData", "NoRecord") and not has_outputs(path):
+            status, message = "skipped", f"Its long runs are not complete. {message}"
+        elif data_optional and error.ename == "MissingData":
+            status = "skipped"
+    except DeadKernelError:
+        unit = running.read_text("utf-8") or "a cell of the notebook, outside any unit"
+        message = f"The kernel died while computing {unit}. It crashed or ran out of memory. Finished units are stored."
+    except Exception as error:  # an unreadable notebook must not stop the others either
+        message = f"{type(error).__name__}: {error}"
+    finally:
+        running.unlink(missing_ok=True)
     return Outcome(path.stem, status, time.perf_counter() - started, message)
 
 
@@ -115,7 +150,8 @@ def store_outputs(path: Path) -> None:
             notebook = _execute(path, None, cwd=path.parent)
         if any(Path(scratch).glob("*/records/*/*.json")):
             raise InputError(f"{path.name} had to compute records, so its outputs were not stored. Run it again.")
-    notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
+    kept = {name: notebook.metadata[name] for name in ("kernelspec", "privtune") if name in notebook.metadata}
+    notebook.metadata = kept | {"language_info": {"name": "python"}}
     for cell in notebook.cells:
         cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}
         if cell.cell_type == "code":
@@ -148,8 +184,8 @@ def _execute(path: Path, copy: Path | None, **options: Any) -> Any:
         # A private socket keeps the kernel off the network. Its path may not be much over 100 bytes long.
         private = os.name == "posix" and len(os.fsencode(sockets)) < 90
         return papermill.execute_notebook(
-            path,
-            copy,
+            _literal(path),
+            copy and _literal(copy),
             kernel_name="python3",
             progress_bar=False,
             request_save_on_cell_execute=False,
@@ -157,6 +193,11 @@ def _execute(path: Path, copy: Path | None, **options: Any) -> Any:
             extra_arguments=["--IPKernelApp.log_level=CRITICAL", "--HistoryManager.enabled=False"],
             **options,
         )
+
+
+def _literal(path: Path) -> str:
+    """papermill reads braces in a path as a template."""
+    return str(path).replace("{", "{{").replace("}", "}}")
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 
 from privtune.errors import InputError
 from privtune.lab.handles import DataHandle, Weights
@@ -74,24 +75,43 @@ def digest(content: str | bytes) -> str:
 
 def source_digest(function: Callable[..., Any]) -> str:
     """A hash of the code of `function`, and of the helpers that it calls from its own notebook."""
-    functions = [function]
+    functions, parts = [function], []
     for each in functions:
-        functions += [helper for helper in dict.fromkeys(_helpers(each)) if helper not in functions]
-    trees = [_canonical(ast.parse(textwrap.dedent(inspect.getsource(each)))) for each in functions]
-    return digest(json.dumps(trees))[:8]
+        tree = ast.parse(textwrap.dedent(inspect.getsource(each)))
+        defaults = {} if each is function else _named_defaults(each, tree)  # the unit's own are in its key
+        functions += [helper for helper in dict.fromkeys(_helpers(each, defaults)) if helper not in functions]
+        parts += [_canonical(tree), *(_default(value, name, each) for name, value in defaults.items())]
+    return digest(json.dumps(parts))[:8]
+
+
+def _named_defaults(helper: Callable[..., Any], tree: ast.AST) -> dict[str, Any]:
+    """The default values that come from a name, as in `rate=RATE`, so that the code does not show them."""
+    written = next(node for node in ast.walk(tree) if isinstance(node, ast.arguments))
+    parameters = [each for each in inspect.signature(helper).parameters.values() if each.default is not each.empty]
+    return {
+        parameter.name: parameter.default
+        for parameter, code in zip(parameters, filter(None, written.defaults + written.kw_defaults), strict=True)
+        if any(isinstance(node, ast.Name) for node in ast.walk(code))
+    }
+
+
+def _default(value: Any, name: str, helper: Callable[..., Any]) -> Any:
+    if inspect.isroutine(value) or (inspect.isclass(value) and value.__module__ != helper.__module__):
+        return value.__name__
+    return str(value) if isinstance(value, torch.device | torch.dtype) else _plain(value, name)
 
 
 def _in_library(function: Callable[..., Any]) -> bool:
     return function.__module__.startswith("privtune.")
 
 
-def _helpers(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+def _helpers(function: Callable[..., Any], defaults: dict[str, Any]) -> Iterator[Callable[..., Any]]:
     """The notebook's functions that `function` calls. Any other global of the notebook is refused."""
     if _in_library(function):
         return
     used = dict(inspect.getclosurevars(function).nonlocals)
     used |= {name: function.__globals__[name] for name in _globals(function.__code__) if name in function.__globals__}
-    for name, value in used.items():
+    for name, value in [*used.items(), *(each for each in defaults.items() if inspect.isfunction(each[1]))]:
         if inspect.isfunction(value) and value.__module__ == function.__module__:
             yield value
         elif not isinstance(value, ModuleType) and not (

@@ -84,7 +84,9 @@ class Workers:
         options = self._options
         if not units or (options.scheduler is None and 1 in (options.workers, len(units))):
             for index, unit in enumerate(units):
+                self._note(str(unit))
                 yield index, compute(unit, options.device, self._workspace, options.run)
+            self._note("")
             return
         from privtune.lab.engine import cluster
 
@@ -97,6 +99,10 @@ class Workers:
         except BaseException:  # an interrupt too: Dask stops a running task only by ending its worker
             self.close()
             raise
+
+    def _note(self, text: str) -> None:
+        if self._options.running:
+            Path(self._options.running).write_text(text, "utf-8")
 
     @contextmanager
     def _expected(self, units: list[Unit]) -> Iterator[Expected | None]:
