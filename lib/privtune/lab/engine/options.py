@@ -26,6 +26,7 @@ class Options:
     adopt: bool = False
     run: str = ""  # names one call of the runner, so that --fresh computes a shared unit once
     scheduler: str | None = None  # the address of a Dask cluster that computes the units
+    notebook: str = ""  # the name of the file that is being run; only the runner sets it
     running: str | None = None  # a file that names the unit in hand, for the runner to read if the kernel dies
 
     def __post_init__(self) -> None:

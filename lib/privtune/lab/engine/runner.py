@@ -116,7 +116,7 @@ def run_notebook(
     copy, running = results / "executed" / path.name, results / "executed" / f".{uuid.uuid4().hex}.running"
     copy.parent.mkdir(parents=True, exist_ok=True)
     running.touch()
-    settings = asdict(replace(options, running=str(running)))
+    settings = asdict(replace(options, notebook=path.stem, running=str(running)))
     parameters = {name: settings.pop(name) for name in _CELL_PARAMETERS} | {"runner": settings}
     started, status, message = time.perf_counter(), "FAILED", ""
     try:
