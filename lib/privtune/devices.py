@@ -29,6 +29,11 @@ def default_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**31
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch reports a failed allocation on the CPU as a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 def worthwhile(device: torch.device, weights: int) -> torch.device:
     """Where to train a network of so many `weights`: a tiny one is done sooner on the CPU."""
     return device if weights >= 2**20 else torch.device("cpu")

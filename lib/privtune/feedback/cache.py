@@ -1,6 +1,7 @@
 """Stored activations, under a cap on their memory."""
 
-from privtune.feedback.program import State, tensors
+from privtune.feedback.program import State
+from privtune.inputs import tensors
 
 
 class ActivationCache:

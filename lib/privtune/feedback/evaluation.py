@@ -1,6 +1,7 @@
 """Compute a model's outputs for many candidates, redoing only the steps that a candidate can change."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -9,20 +10,28 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from privtune.devices import is_out_of_memory
 from privtune.errors import InputError
-from privtune.feedback.batch_statistics import use_batch_statistics
+from privtune.feedback.batch_statistics import use_batch_statistics, warn_if_sorted
 from privtune.feedback.cache import ActivationCache
 from privtune.feedback.keys import KeyParameters
-from privtune.feedback.program import DEPTHS, Program, State, tensors
+from privtune.feedback.probabilities import gives_probabilities
+from privtune.feedback.program import Program, State
+from privtune.feedback.replay import Replay
+from privtune.inputs import Batch, call, explained, length, main_output, mapped, on_device, tensors
 from privtune.rows import Rows, batches
 
 _PROBE_ROWS = 8
 _LIVE_ACTIVATIONS = 4  # about how many of its largest activation a forward pass holds at once
 _CPU_CHUNK = 2**24  # bytes; larger chunks fall out of the processor's cache and run slower
+_ALL_ROWS = -1  # the chunk under which the inputs of a last linear layer are cached, joined
 
 
 class Evaluator:
-    """Half of `memory` holds activations between calls, a quarter a chunk of rows, and a quarter the outputs."""
+    """Half of `memory` holds activations between calls, a quarter a chunk of rows, and a quarter the outputs.
+
+    `probabilities` says whether the model ends in a sigmoid or a softmax.
+    """
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -33,18 +42,22 @@ class Evaluator:
         self.cache = ActivationCache(memory // 2)
         self._loaded = keys.vector().cpu()  # the key parameters behind the cached activations
         probe = self._inputs(slice(_PROBE_ROWS))
-        activation_bytes, output_bytes = self._prepare(probe, batch_stats is not None)
+        activation_bytes, output = self._prepare(probe, batch_stats is not None)
+        if batch_stats:
+            warn_if_sorted(rows.y, batch_stats)
 
         self._cuts = self._start_of.unique().tolist()
         parameters = keys.parameters(self._model)
         self._slices = {id(p): part for p, part in zip(parameters, keys.layers.values(), strict=True)}
         self._linear = self._program.closing_linear()
+        for_original = on_device(mapped(Tensor.contiguous, probe), keys.parameters()[0].device)
+        self.probabilities = not self._linear and gives_probabilities(keys.model, for_original, output)
 
         chunk_bytes = min(memory // 4, _CPU_CHUNK) if device.type == "cpu" else memory // 4
-        chunk_rows = max(1, chunk_bytes * len(probe) // (_LIVE_ACTIVATIONS * activation_bytes))
+        chunk_rows = max(1, chunk_bytes * length(probe) // (_LIVE_ACTIVATIONS * activation_bytes))
         self._chunks = batches(len(rows), batch_stats or chunk_rows)
         # Outputs exist twice while their chunks are joined.
-        self._group = max(1, memory // 4 * len(probe) // (2 * output_bytes * len(rows)))
+        self._group = max(1, memory // 4 * length(probe) // (2 * output.nbytes * len(rows)))
 
     def outputs(self, candidates: Tensor) -> Iterator[Tensor]:
         """The outputs [some candidates, rows, ...] for `candidates` [n, d], in order."""
@@ -52,18 +65,44 @@ class Evaluator:
         while done < count:
             try:
                 outputs = self._outputs(candidates if count <= self._group else candidates[done : done + self._group])
-            except torch.OutOfMemoryError:
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    with explained(self._inputs(slice(_PROBE_ROWS))):
+                        raise
                 self._shrink(count)
                 candidates, done, count = candidates[done:], 0, count - done
                 continue
             done += len(outputs)
             yield outputs
 
+    def check_model(self) -> None:
+        """Refuse to go on if the parameters that are not keys are no longer those that were scored."""
+        scored = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
+        for name, now in (dict(self._keys.model.named_parameters()) | dict(self._keys.model.named_buffers())).items():
+            if name in scored and name not in self._keys.layers:
+                then = scored[name].to(now)
+                if then.shape != now.shape or not ((then == now) | then.isnan()).all():
+                    raise InputError(
+                        f"{name} of keys.model has changed since the holder was built, so its scores are of another "
+                        "model. Build new key parameters and a new holder."
+                    )
+
     @torch.no_grad()
     def _outputs(self, group: Tensor) -> Tensor:
         start, group = self._plan(group), group.to(self._device)
+        if (joined := self.cache.get(start, _ALL_ROWS)) is not None:
+            return self._finish(joined, start, group)
         parts = [self._finish(self._state(start, c, group[0]), start, group) for c in range(len(self._chunks))]
+        self._join(start)
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def _join(self, start: int) -> None:
+        """Cache a last linear layer's inputs as one matrix, since a large model's chunks have few rows."""
+        if self._linear and start == self._program.end - 1 and len(self._chunks) > 1:
+            parts = [(self.cache.get(start, c) or {}).get(self._linear[1]) for c in range(len(self._chunks))]
+            features = [part for part in parts if part is not None and part.ndim == 2]
+            if len(features) == len(parts) and self.cache.used + sum(f.nbytes for f in features) <= self.cache.capacity:
+                self.cache.put(start, _ALL_ROWS, {self._linear[1]: torch.cat(features)}, evict=False)
 
     def _shrink(self, candidates: int) -> None:
         """Halve the cache, the candidates in hand and the chunk. Rows that share batch statistics stay together."""
@@ -77,57 +116,73 @@ class Evaluator:
         self._group = max(1, min(self._group, candidates) // 2)
         self._chunks = batches(len(self._rows), self._batch_stats or max(1, rows // 2))
 
-    def _prepare(self, probe: Tensor, batch_stats: bool) -> tuple[int, int]:
-        """Find the finest program that reproduces the model, and measure its largest activation and its output."""
-        # A trace can freeze a parameter's value without a sign, so it is checked away from the starting values.
+    def _prepare(self, probe: Batch, batch_stats: bool) -> tuple[int, Tensor]:
+        """Find the finest program that reproduces the model. Return its largest activation's bytes, and its output."""
+        # A program can freeze a parameter's value without a sign, so it is checked away from the starting values.
         noise = torch.randn(len(self._keys), generator=torch.Generator().manual_seed(0))
         moved = self._loaded + 0.01 * noise.to(self._loaded) * (1 + self._loaded.abs())
-        self._channels_last = probe.ndim == 4
-        try:
-            expected, largest = self._plain_pass(probe, moved, batch_stats)
-        except RuntimeError:
-            self._channels_last = False  # some models call .view, which needs the default layout
-            expected, largest = self._plain_pass(probe, moved, batch_stats)
-        for depth in DEPTHS:
-            self._copy_model(batch_stats)
+        self._channels_last = any(tensor.ndim == 4 for tensor in tensors(probe))
+        with explained(probe):
             try:
-                found = self._trace(depth, probe, moved)
-                if depth == 0 or torch.allclose(found, expected, rtol=1e-5, atol=1e-7):
-                    break
-            except Exception:
-                if depth == 0:
-                    raise
-        if depth != DEPTHS[0]:  # code that tracing did not see may write in place for some inputs only
-            self._program.overwriting = set(range(self._program.end))
-        return largest, expected.nbytes
+                expected, largest = self._plain_pass(probe, moved, batch_stats)
+            except RuntimeError:
+                self._channels_last = False  # some models call .view, which needs the default layout
+                expected, largest = self._plain_pass(probe, moved, batch_stats)
+        self._rows.check_classes(expected)
+        for build in [self._traced, self._replayed] if isinstance(probe, Tensor) else [self._replayed]:
+            self._copy_model(batch_stats)
+            with suppress(Exception):
+                found = self._rehearse(build(probe), probe, moved)
+                if torch.allclose(found, expected, rtol=1e-5, atol=1e-7, equal_nan=True):
+                    return largest, expected
+        warnings.warn(
+            "Every query will take a whole pass through the model, because a pass that reuses its early layers did "
+            "not match a plain one. That happens with TorchScript, with modules that are random in eval mode, and "
+            "with modules that pass results by attributes. To tune only the last layers, give those as the model "
+            "and their inputs as the data.",
+            stacklevel=2,
+        )
+        self._copy_model(batch_stats)
+        self._program: Program | Replay = Replay(self._model, [], probe)
+        self._start_of = torch.zeros(len(self._keys), dtype=torch.long)
+        return largest, expected
 
-    def _trace(self, depth: float, probe: Tensor, moved: Tensor) -> Tensor:
-        """Trace the working copy, find the step at which each key value is first used, and run the probe.
+    def _traced(self, probe: Batch) -> Program:
+        program = Program(self._model)
+        if program.hides(self._keys.parameters(self._model)):
+            raise NotImplementedError("a replay reuses more")
+        return program
 
-        Each value of `moved` is loaded only at that step, so a use that the trace missed gives a wrong output.
+    def _replayed(self, probe: Batch) -> Replay:
+        return Replay(self._model, self._keys.parameters(self._model), self._laid_out(probe))
+
+    def _rehearse(self, program: Program | Replay, probe: Batch, moved: Tensor) -> Tensor:
+        """Take `program`, find the step at which each key value is first used, and run the probe.
+
+        Each value of `moved` is loaded only at that step, so a use that the program missed gives a wrong output.
         """
-        self._program = Program(self._model, depth)
-        uses, parameters = self._program.first_uses(), self._keys.parameters(self._model)
-        starts = [uses.get(id(parameter), self._program.end) if depth else 0 for parameter in parameters]
+        self._program = program
+        uses, parameters = program.first_uses(), self._keys.parameters(self._model)
+        starts = [uses.get(id(parameter), program.end) for parameter in parameters]
         self._start_of = torch.tensor(starts).repeat_interleave(torch.tensor([p.numel() for p in parameters]))
 
         def load(position: int) -> None:
             if position in starts:
                 self._flat.copy_(torch.where(self._start_of <= position, moved, self._loaded))
 
-        return main_output(self._program.rehearse(self._laid_out(probe), load))
+        return main_output(program.rehearse(self._laid_out(probe), load))
 
-    def _plain_pass(self, probe: Tensor, theta: Tensor, batch_stats: bool) -> tuple[Tensor, int]:
+    def _plain_pass(self, probe: Batch, theta: Tensor, batch_stats: bool) -> tuple[Tensor, int]:
         self._copy_model(batch_stats)
         self._flat.copy_(theta)
-        sizes = [probe.nbytes]
+        sizes = [tensor.nbytes for tensor in tensors(probe)]
         for module in self._model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 module.register_forward_hook(lambda _, __, out: sizes.append(sum(t.nbytes for t in tensors(out))))
-        output = main_output(self._model(self._laid_out(probe).clone()))
-        if output.shape[:1] != probe.shape[:1]:
+        output = main_output(call(self._model, mapped(torch.clone, self._laid_out(probe))))
+        if output.shape[:1] != (length(probe),):
             raise InputError(
-                f"For {len(probe)} rows the model gave shape {list(output.shape)}. It must give one output a row."
+                f"For {length(probe)} rows the model gave shape {list(output.shape)}. It must give one output a row."
             )
         return output, max(*sizes, output.nbytes)
 
@@ -136,17 +191,20 @@ class Evaluator:
         self._model = copy.deepcopy(self._keys.model).to(self._device)
         if batch_stats:
             use_batch_statistics(self._model)
+        if getattr(getattr(self._model, "config", None), "use_cache", False):
+            self._model.config.use_cache = False  # type: ignore[union-attr]  # a language model's, for generating
         if self._channels_last:
             self._model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._flat = self._keys.vector(self._model)
         for parameter, part in zip(self._keys.parameters(self._model), self._keys.layers.values(), strict=True):
             parameter.data = self._flat[part].view(parameter.shape)
 
-    def _inputs(self, part: slice) -> Tensor:
-        return self._rows.inputs(part).to(self._device)
+    def _inputs(self, part: slice) -> Batch:
+        return on_device(self._rows.inputs(part), self._device)
 
-    def _laid_out(self, inputs: Tensor) -> Tensor:
-        return inputs.contiguous(memory_format=torch.channels_last if self._channels_last else torch.contiguous_format)
+    def _laid_out(self, inputs: Batch) -> Any:
+        layout = torch.channels_last if self._channels_last else torch.contiguous_format
+        return mapped(lambda t: t.contiguous(memory_format=layout) if t.ndim == 4 else t.contiguous(), inputs)
 
     def _plan(self, group: Tensor) -> int:
         """Drop the cached activations that `group` outdates, and return the position from which its members differ."""
@@ -179,8 +237,10 @@ class Evaluator:
         return state
 
     def _finish(self, state: State, start: int, group: Tensor) -> Tensor:
-        if self._linear and start == self._program.end - 1 and state[self._linear[1]].ndim == 2:
-            return self._linear_outputs(self._linear[0], state[self._linear[1]], group)
+        if self._linear and start == self._program.end - 1:
+            features = state.get(self._linear[1])
+            if features is not None and features.ndim == 2:
+                return self._linear_outputs(self._linear[0], features, group)
         outputs = []
         for theta in group:
             self._flat.copy_(theta)
@@ -200,17 +260,3 @@ class Evaluator:
         if layer.bias is not None:
             outputs += stacked(layer.bias)
         return outputs.view(count, width, -1).transpose(1, 2)
-
-
-def main_output(output: Any) -> Tensor:
-    """The tensor to score: the output itself, its "logits" entry, or the first of several."""
-    if isinstance(output, dict) and "logits" in output:
-        output = output["logits"]
-    elif isinstance(output, tuple | list) and output:
-        output = output[0]
-    if not isinstance(output, Tensor):
-        raise InputError(
-            f"The model returned a {type(output).__name__}. Wrap it in a module that returns a tensor, "
-            "a tuple that starts with one, or a dict with 'logits'."
-        )
-    return output

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from privtune.errors import InputError
-from privtune.feedback.program import execution_order, tensors
+from privtune.feedback.program import execution_order
+from privtune.inputs import tensors
 
 _NORMS = (_NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
 

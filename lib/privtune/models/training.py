@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import trange
 
+from privtune.inputs import call, main_output, on_device, tensors
+from privtune.models.backward import backward
 from privtune.models.gradients import mixed_precision
-from privtune.rows import Rows, batches
+from privtune.rows import as_rows, batches
 
 
 @contextmanager
@@ -18,7 +20,8 @@ def seeded(seed: int) -> Iterator[None]:
     """Make the block repeatable, on a GPU too, and leave the caller's random state as it was."""
     deterministic, torch.backends.cudnn.deterministic = torch.backends.cudnn.deterministic, True
     try:
-        with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        # Reading a GPU's generator starts CUDA, which work on the CPU must not: the driver may be unusable.
+        with torch.random.fork_rng(devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)):
             torch.manual_seed(seed)
             yield
     finally:
@@ -33,6 +36,7 @@ def shuffled(rows: int, batch_size: int, device: torch.device) -> list[Tensor]:
 
 def classification_loss(outputs: Tensor, labels: Tensor) -> Tensor:
     """Cross-entropy, from one logit a row or one a class."""
+    outputs = main_output(outputs)
     if outputs.ndim == 1 or outputs.shape[1] == 1:
         return functional.binary_cross_entropy_with_logits(outputs.flatten(), labels.flatten().to(outputs))
     return functional.cross_entropy(outputs, labels.flatten().long())
@@ -49,15 +53,15 @@ def fit(
     seed: int = 0,
     loss: Callable[[Tensor, Tensor], Tensor] = classification_loss,
     anneal: bool = False,
-    augment: Callable[[Tensor], Tensor] | None = None,
+    augment: Callable[[Any], Any] | None = None,
 ) -> None:
     """Train `model` in place, in whichever mode (train or eval) it is in.
 
     With `anneal` the rate climbs to the optimiser's over the first fifth of the steps, then falls to zero.
     On a GPU, images are trained on in mixed precision.
     """
-    first = next(model.parameters())
-    rows, device = Rows(x, y, dtype=first.dtype).to(first.device), first.device
+    device = next(model.parameters()).device
+    rows = as_rows(x, y, model).to(device)
     steps = max(epochs * len(batches(len(rows), batch_size)), 1)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, 5 * (step + 1) / steps, 1.25 * (1 - step / steps)) if anneal else 1
@@ -65,11 +69,12 @@ def fit(
     with seeded(seed), torch.enable_grad():
         for _ in trange(epochs, desc="training", unit="epoch", delay=20, mininterval=5, leave=False, position=0):
             for index in shuffled(len(rows), batch_size, device):
-                inputs = rows.inputs(index).to(device)
+                inputs = on_device(rows.inputs(index), device)
                 optimizer.zero_grad()
-                with mixed_precision(device) if inputs.ndim == 4 else nullcontext():
-                    value = loss(model(augment(inputs) if augment else inputs), rows.y[index])
-                value.backward()
+                of_images = device.type == "cuda" and any(tensor.ndim == 4 for tensor in tensors(inputs))
+                with mixed_precision(device) if of_images else nullcontext():
+                    value = loss(call(model, augment(inputs) if augment else inputs), rows.y[index])
+                backward(value)
                 optimizer.step()
                 schedule.step()
 
@@ -88,6 +93,6 @@ def flip_and_shift(images: Tensor, shift: int = 2) -> Tensor:
 @torch.no_grad()
 def predict(model: nn.Module, x: Any, batch_size: int = 200) -> Tensor:
     """The outputs of `model`, in whichever mode it is in, for every row of `x`."""
-    first = next(model.parameters())
-    rows, device = Rows(x, labelled=False, dtype=first.dtype), first.device
-    return torch.cat([model(rows.inputs(part).to(device)) for part in batches(len(rows), batch_size)]).cpu()
+    rows, device = as_rows(x, None, model, labelled=False), next(model.parameters()).device
+    parts = (on_device(rows.inputs(part), device) for part in batches(len(rows), batch_size))
+    return torch.cat([main_output(call(model, inputs)) for inputs in parts]).cpu()
