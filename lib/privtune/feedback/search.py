@@ -61,7 +61,7 @@ class Search(ABC):
         """
         if self._asked is None:
             raise InputError("No candidates are waiting for scores. Call ask() before each tell().")
-        fitness = self._combined(torch.as_tensor(scores, dtype=torch.float64, device="cpu").detach())
+        fitness = self.combined(scores)
         if fitness.shape != (len(self._asked),):
             raise InputError(
                 f"{len(self._asked)} candidates need one score each, not scores of shape {list(fitness.shape)}."
@@ -74,7 +74,9 @@ class Search(ABC):
         self._asked = None
         return fitness
 
-    def _combined(self, scores: Tensor) -> Tensor:
+    def combined(self, scores: Any) -> Tensor:
+        """One number for each candidate, from its score or from its several scores and `weights`."""
+        scores = torch.as_tensor(scores, dtype=torch.float64, device="cpu").detach()
         metrics = scores.shape[1] if scores.ndim == 2 else 1
         if metrics != (1 if self.weights is None else len(self.weights)):
             raise InputError(
