@@ -86,7 +86,7 @@ def test_the_model_runs_in_eval_mode():
     [
         ({"y": [0, 1]}, "4 rows of inputs but 2 labels"),
         ({"y": None}, "Labels are missing"),
-        ({"y": list("abca")}, "Encode text as integers"),
+        ({"y": list("abba")}, "name 2 classes"),
         ({"y": [0, 1, 2, 3]}, "Number them from 0"),
         ({"y": [0, -1, 1, 1]}, "one class index"),
         ({"y": [0, 0.5, 1, 1]}, "one class index"),
@@ -115,3 +115,35 @@ def test_bad_candidates_cost_nothing(candidates):
     with pytest.raises(pt.InputError, match=r"[Cc]andidate"):
         holder(candidates)
     assert holder.spent == 0
+
+
+def test_rows_kept_aside_reach_no_score():
+    seen, keys = [], identity(1)
+    holder = pt.DataHolder(
+        keys, torch.ones(50, 1), torch.arange(50), metric=lambda _, y: seen.append(y) or 0, aside=0.2
+    )
+    holder(keys.vector()[None])
+    assert holder.verdict(keys.vector()).rows == 10 and (holder.rows, holder.spent) == (40, 1)
+    assert sorted(torch.cat(seen[:2]).tolist()) == list(range(50))
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "roc_auc"])
+def test_the_verdict_deploys_a_real_gain_and_nothing_else(metric):
+    layer, x = nn.Linear(2, 1, bias=False), torch.randn(1000, 2)
+    nn.init.ones_(layer.weight)
+    holder = pt.DataHolder(pt.KeyParameters(layer), x, x[:, 0] > 0, metric=metric, aside=0.3)
+    better, same, worse = (holder.verdict(theta) for theta in ([1.0, 0], [1.0, -1], [0.0, 1]))
+    assert (better.deploy, same.deploy, worse.deploy) == (True, False, False) and worse.interval[1] < 0
+    assert better.after == 1 and better.interval[0] < 1 - better.before < better.interval[1]
+
+
+def test_a_verdict_needs_rows_aside_and_under_epsilon_a_promise():
+    keys, x, y = identity(3), torch.randn(50, 3), torch.randint(3, (50,))
+    with pytest.raises(pt.InputError, match="aside="):
+        pt.DataHolder(keys, x, y).verdict(keys.vector())
+    with pytest.raises(pt.InputError, match="10 rows or more"):
+        pt.DataHolder(keys, x, y, aside=0.1)
+    private = pt.DataHolder(keys, x, y, aside=0.5, budget=2, epsilon=1, metric=lambda out, _: out[:, 0], bounds=(0, 1))
+    with pytest.raises(pt.InputError, match="epsilon does not cover"):
+        private.verdict(keys.vector())
+    assert private.verdict(keys.vector(), secret=True).interval == (0, 0)

@@ -20,6 +20,7 @@ from privtune.feedback.ledger import bits_per_score
 from test_holder import LOGITS, identity
 
 KEYS = identity(3)
+pytestmark = pytest.mark.filterwarnings("ignore:Starting a new ledger")
 
 
 def holder(**options):
@@ -83,6 +84,29 @@ def test_holders_side_by_side_share_one_budget(tmp_path):
     assert answers == [holder()(pt.PPS(KEYS, sigma=2.0, batch_size=4).ask()).tolist()] * 2
 
 
+def test_threads_get_their_own_scores_within_one_budget():
+    x, y, batches = torch.randn(3000, 3), torch.randint(3, (3000,)), torch.randn(30, 4, 9)
+    keys = pt.KeyParameters(torch.nn.Sequential(KEYS.model, torch.nn.Tanh(), torch.nn.Linear(3, 3)), "0")
+    free, limited = pt.DataHolder(keys, x, y), pt.DataHolder(keys, x, y, budget=40)
+
+    def answered(batch):
+        with suppress(pt.BudgetExhausted):
+            return batch, limited(batch)
+
+    with ThreadPoolExecutor(30) as pool:
+        answers = list(filter(None, pool.map(answered, batches)))
+    assert len(answers) == 10 and all(free(batch).equal(scores) for batch, scores in answers)
+
+
+def test_a_ledger_keeps_its_link_and_its_permissions(tmp_path):
+    ask(holder(), 1).save(path := tmp_path / "ledger")
+    path.chmod(0o640)
+    (link := tmp_path / "link").symlink_to(path)
+    ask(holder(), 2).save(link)
+    (later := holder()).load(path)
+    assert link.is_symlink() and later.spent == 3 and path.stat().st_mode & 0o777 == 0o640
+
+
 def test_a_request_that_is_not_candidates_costs_nothing(tmp_path):
     torch.save(KEYS.vector()[None], tmp_path / "pickled")
     save_file({"theta": KEYS.vector()[None]}, tmp_path / "misnamed")
@@ -97,6 +121,23 @@ def test_ledgers_of_format_1_still_open():
     assert (restored.spent, restored.bits) == (12, pytest.approx(151.219281))
 
 
+def test_a_ledger_of_format_1_grows_into_format_2_and_is_never_called_private(tmp_path):
+    old = Path(__file__).parent / "formats" / "ledger-1.json"
+    (path := tmp_path / "ledger").write_bytes(old.read_bytes())
+    ask(holder(), 1).save(path)
+    assert json.loads(path.read_text())["entries"].items() > json.loads(old.read_text())["entries"].items()
+    (private := holder(budget=100, epsilon=1)).load(old)
+    assert (private.spent, private.remaining, private.epsilon_spent) == (12, 0, math.inf)
+    with pytest.raises(pt.BudgetExhausted, match="answers without noise"):
+        ask(private, 1)
+
+
+def test_ledgers_of_format_2_still_open():
+    (restored := holder(budget=10, epsilon=1)).load(Path(__file__).parent / "formats" / "ledger-2.json")
+    assert (restored.spent, restored.remaining, len(restored.log.scores[1])) == (5, 5, 2)
+    assert restored.epsilon_spent == pytest.approx(0.69, abs=0.01)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -104,7 +145,8 @@ def test_ledgers_of_format_1_still_open():
         ("[]", "not a ledger"),
         (json.dumps({"format": 1, "entries": {"a": {"queries": -5, "bits": 0}}}), "damaged"),
         (json.dumps({"format": 1, "entries": {"a": {"queries": 5, "bits": math.nan}}}), "damaged"),
-        (json.dumps({"format": 2}), "format 2"),
+        (json.dumps({"format": 2, "entries": {"a": {"queries": 5, "bits": 1, "rho": -1}}}), "damaged"),
+        (json.dumps({"format": 3}), "format 3"),
     ],
 )
 def test_another_file_is_neither_loaded_nor_overwritten(tmp_path, content, cause):

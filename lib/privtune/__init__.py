@@ -1,7 +1,7 @@
 """Tune neural networks without giving private data away."""
 
 from privtune import moved  # noqa: F401  (keeps released module paths importing)
-from privtune.errors import BudgetExhausted, InputError, PrivtuneError, SearchFailed, TrialFailed
+from privtune.errors import BudgetExhausted, HolderUnreachable, InputError, PrivtuneError, SearchFailed, TrialFailed
 from privtune.feedback import baselines
 from privtune.feedback.cma_es import CMAES
 from privtune.feedback.directions import learn_directions
@@ -9,9 +9,12 @@ from privtune.feedback.guided import GuidedSearch
 from privtune.feedback.holder import DataHolder
 from privtune.feedback.keys import KeyParameters
 from privtune.feedback.lcps import LCPS
+from privtune.feedback.messages import read_reply, write_request
 from privtune.feedback.pps import PPS
 from privtune.feedback.random_search import RandomSearch
+from privtune.feedback.remote import RemoteHolder
 from privtune.feedback.search import Search
+from privtune.feedback.service import serve
 from privtune.feedback.tuning import Run, tune
 from privtune.leakage.auditing import Report, audit
 from privtune.leakage.pareto import Study, pareto_search
@@ -23,10 +26,12 @@ __all__ = [
     "BudgetExhausted",
     "DataHolder",
     "GuidedSearch",
+    "HolderUnreachable",
     "InputError",
     "KeyParameters",
     "PrivtuneError",
     "RandomSearch",
+    "RemoteHolder",
     "Report",
     "Run",
     "Search",
@@ -37,5 +42,8 @@ __all__ = [
     "baselines",
     "learn_directions",
     "pareto_search",
+    "read_reply",
+    "serve",
     "tune",
+    "write_request",
 ]

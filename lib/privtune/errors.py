@@ -1,5 +1,8 @@
 """The errors that privtune raises on purpose. Each message names the cause and the fix."""
 
+from importlib import import_module
+from typing import Any
+
 
 class PrivtuneError(Exception):
     """Base class: the command line prints these without a traceback."""
@@ -10,7 +13,11 @@ class InputError(PrivtuneError, ValueError):
 
 
 class BudgetExhausted(PrivtuneError, RuntimeError):
-    """A call would take a data holder past its query budget."""
+    """A call would take a data holder past its budget of queries or of privacy."""
+
+
+class HolderUnreachable(PrivtuneError, ConnectionError):
+    """No data holder answers at an address."""
 
 
 class MissingData(PrivtuneError, FileNotFoundError):
@@ -34,3 +41,11 @@ class TrialFailed(PrivtuneError):
 
 class SearchFailed(PrivtuneError, RuntimeError):
     """No trial of a search gave a usable model."""
+
+
+def extra(module: str, name: str) -> Any:
+    """Import a module that comes with the extra `name`."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise PrivtuneError(f"This needs {error.name}. Install it with: pip install 'privtune[{name}]'") from None

@@ -1,8 +1,10 @@
-"""A holder's account of what it has answered: how many queries, and the most bits that they could have carried."""
+"""A holder's account of what it has answered: the queries, the most bits they could carry, and the privacy spent."""
 
 import json
 import math
 import uuid
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +13,65 @@ from filelock import FileLock
 from privtune.errors import InputError
 from privtune.files import write_atomically
 
-LEDGER_FORMAT = 1
+LEDGER_FORMAT = 2
 _FLOAT_DECADES = 633  # from 5e-324 to 1.8e308
 
 
+@dataclass(frozen=True)
+class Entry:
+    """`rho` is the privacy spent, in zero-concentrated differential privacy; None for answers without noise.
+
+    An entry for a request with an id also keeps what was asked, as a digest, and the scores or the error it got.
+    """
+
+    queries: int
+    bits: float
+    rho: float | None = None
+    time: str | None = None
+    request: str | None = None
+    digest: str | None = None
+    scores: list[Any] | None = None
+    error: str | None = None
+
+    def __post_init__(self) -> None:
+        if type(self.queries) is not int or not all(
+            0 <= n < math.inf for n in (self.queries, self.bits, self.rho or 0)
+        ):
+            raise ValueError
+
+    @cached_property
+    def text(self) -> str:
+        return json.dumps({name: value for name, value in vars(self).items() if value is not None})
+
+
 class Ledger:
-    """Entries are only ever added, each under an id of its own.
+    """Entries are only ever added, each under a random name of its own.
 
     So two ledgers merge by union: an old copy takes nothing away, and no query is counted twice.
     """
 
     def __init__(self) -> None:
-        self._entries: dict[str, tuple[int, float]] = {}
+        self.entries: dict[str, Entry] = {}
+        self.requests: dict[str, Entry] = {}
+        self.queries, self.bits, self.rho = 0, 0.0, 0.0
+        self._written: bytes | None = None
 
-    @property
-    def queries(self) -> int:
-        return sum(queries for queries, _ in self._entries.values())
-
-    @property
-    def bits(self) -> float:
-        return math.fsum(bits for _, bits in self._entries.values())
-
-    def add(self, queries: int, bits: float) -> None:
-        self._entries[uuid.uuid4().hex] = queries, bits
+    def add(self, entry: Entry, name: str | None = None) -> None:
+        self.entries[name or uuid.uuid4().hex] = entry
+        if entry.request is not None:
+            self.requests.setdefault(entry.request, entry)
+        self.queries += entry.queries
+        self.bits += entry.bits
+        self.rho += math.inf if entry.rho is None else entry.rho
 
     def merge(self, path: Path) -> None:
         """Take in the entries of a file. A file that is refused changes nothing."""
         try:
-            content = json.loads(path.read_bytes())
+            if (stored := path.read_bytes()) == self._written:
+                return
+            content = json.loads(stored)
             newer = content["format"] > LEDGER_FORMAT
-            entries = {} if newer else {name: _checked(**entry) for name, entry in content["entries"].items()}
+            entries = {} if newer else {name: Entry(**entry) for name, entry in content["entries"].items()}
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Give the path that holder.save wrote.") from None
         except (AttributeError, KeyError, TypeError, ValueError):
@@ -50,22 +81,21 @@ class Ledger:
                 f"{path} has ledger format {content['format']}, and this privtune reads up to {LEDGER_FORMAT}. "
                 "Upgrade it."
             )
-        self._entries |= {name: max(entry, self._entries.get(name, entry)) for name, entry in entries.items()}
+        if any(self.entries.get(name, entry) != entry for name, entry in entries.items()):
+            raise InputError(f"{path} is damaged: an entry differs from the one that was saved. Restore the file.")
+        for name, entry in entries.items():
+            if name not in self.entries:
+                self.add(entry, name)
 
     def write(self, path: Path) -> None:
-        entries = {name: {"queries": queries, "bits": bits} for name, (queries, bits) in self._entries.items()}
-        write_atomically(path, json.dumps({"format": LEDGER_FORMAT, "entries": entries}, indent=1) + "\n")
+        lines = ",\n".join(f"{json.dumps(name)}: {entry.text}" for name, entry in self.entries.items())
+        self._written = f'{{"format": {LEDGER_FORMAT}, "entries": {{\n{lines}\n}}}}\n'.encode()
+        write_atomically(path, self._written, durable=True)
 
 
 def locked(path: Path) -> FileLock:
     """Keeps other processes from a ledger between its reading and its writing. One thread may take it twice."""
     return FileLock(f"{path.resolve()}.lock", is_singleton=True)
-
-
-def _checked(queries: Any, bits: Any) -> tuple[int, float]:
-    if type(queries) is not int or queries < 0 or not 0 <= bits < math.inf:
-        raise ValueError
-    return queries, float(bits)
 
 
 def bits_per_score(metric: Any, rows: int, digits: int | None) -> float:
