@@ -1,56 +1,87 @@
-"""--estimate, with made-up speeds wherever a number is checked."""
+"""--estimate, on records whose seconds are known."""
 
-import time
+import json
 
 import pytest
-from typer.testing import CliRunner
 
-from privtune.cli import app
-from privtune.lab import summary
-from privtune.lab.engine import estimate, runner
-from privtune.lab.engine.estimate import speeds
-from privtune.lab.engine.options import Options
+from privtune.lab import Lab, grid
+from privtune.lab.engine import costs, runner
+from test_adult import PLAIN, read
+from test_cli import privtune  # noqa: F401
+from test_records import define, edit
+from test_runner import write_notebook
+
+UNITS = """
+import torch
+def unit(data, epochs, width, seed, hidden=1):
+    return {"weights": {"w": torch.full((250_000,), float(seed))}}
+"""
+HOUR = 3600
 
 
 @pytest.fixture
-def steady(monkeypatch):
-    """Every row takes a millisecond to train on, and a last layer or an adversary takes no time."""
-    speed = speeds.Speed(train=1e-3, predict=1e-4, weights=10**6, activations=1000)
-    for name in ("tabular", "text", "resnet", "resnet50"):
-        monkeypatch.setattr(speeds, name, lambda *_, **__: speed)
-    for name in ("adversary", "audit", "last_layer_search"):
-        monkeypatch.setattr(speeds, name, lambda *_: 0)
-    monkeypatch.setattr(speeds, "face", lambda *_: (speed, 64))
+def out(tmp_path):
+    """A results folder in which `unit` took an hour for each of two seeds, and left a network of 1 MB."""
+    read(tmp_path, PLAIN)
+    lab = Lab("01_first", out=str(tmp_path / "out"), data=str(tmp_path))
+    lab.run(define(tmp_path, UNITS), grid(seed=[0, 1]), data=lab.dataset("adult"), epochs=10, width=2)
+    for path in tmp_path.glob("out/records/*/*.json"):
+        edit(path, lambda record: record["provenance"].update(seconds=HOUR, device="cpu: any"), cover_up=True)
+    return tmp_path / "out"
 
 
-def test_shared_work_counts_for_the_first_notebook(steady):
-    both, alone = (dict(estimate.costs(runner.select(only), Options())) for only in ("02,03", "03"))
-    training = 4 * (400 + 20) * 43832 * 1e-3
-    assert [cost.seconds for cost in (*both.values(), *alone.values())] == pytest.approx([training, 0, training])
+@pytest.fixture
+def rehearse(out, tmp_path):
+    def run(code=UNITS, profile="laptop", dataset=("adult", {}), **arguments):
+        lab = Lab("01_first", profile=profile, out=str(out), estimate=str(tmp_path), run="now")
+        data = lab.dataset(dataset[0], **dataset[1])
+        rows = lab.run(define(tmp_path, code), grid(seed=[0, 5]), data=data, **{"epochs": 10, "width": 2} | arguments)
+        assert rows.weights.nunique() == 2
+        return json.loads((tmp_path / costs.LEDGER).read_text().splitlines()[-2])
+
+    return run
 
 
-def test_every_experiment_is_estimated_and_grows_with_the_profile(steady):
-    small, large = (dict(estimate.costs(runner.select(None), Options(name))) for name in ("quick", "paper"))
-    assert set(small) == set(summary.RESULTS)
-    unaffected = {"03_adult_fairness"}  # it trains nothing of its own
-    assert {name for name in small if not large[name].seconds > small[name].seconds > 0} == unaffected
+def test_a_recorded_unit_costs_what_it_did(rehearse):
+    cost = rehearse()
+    assert (cost["seconds"], cost["scaled"], cost["data"]) == (HOUR, False, ["adult"])
+    assert cost["disk"] == pytest.approx(1e6, rel=0.01)
 
 
-def test_only_missing_data_counts_as_a_download(steady, tmp_path):
-    (tmp_path / "adult").mkdir()
-    (tmp_path / "adult" / "adult.csv").touch()
-    last = list(estimate.report(runner.select("02,05,06"), Options("paper", data=str(tmp_path))))[-1]
-    assert last.endswith("3.05  cifar10, cifar10c")
+def test_other_sizes_are_scaled_and_those_that_cannot_be_are_named(rehearse, monkeypatch):
+    monkeypatch.setattr(costs, "yardstick", lambda width, pixels, device: width + 1)
+    cost = rehearse(epochs=70, width=8, hidden=9)
+    assert (cost["seconds"], cost["scaled"], cost["ignored"]) == (7 * 3 * HOUR, True, ["hidden"])
+    assert cost["disk"] == pytest.approx(16e6, rel=0.01)
 
 
-def test_set_up_is_left_out_of_a_step(monkeypatch):
-    clock = [0.0]
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    assert speeds.per_step(lambda steps: clock.__setitem__(0, clock[0] + 0.2 + 0.004 * steps)) == pytest.approx(0.004)
+def test_memory_grows_with_the_images_that_would_be_read(rehearse):
+    few, many = (rehearse(dataset=("fairface", {"size": 100, "train": rows}))["memory"] for rows in (10, 10**6))
+    assert many - few == pytest.approx(2 * 3e10, rel=0.01)
 
 
-def test_the_command_times_real_steps_and_runs_no_notebook(tmp_path):
-    result = CliRunner().invoke(app, ["run", "--estimate", "--only", "01,05,07", "--out", str(tmp_path / "out")])
-    assert result.exit_code == 0 and not (tmp_path / "out").exists()
-    rows = [line.split() for line in result.output.splitlines()[-4:]]
-    assert [row[0][:3] for row in rows] == ["01_", "05_", "07_", "all"] and float(rows[-1][2]) > 0
+def test_a_wider_yardstick_does_take_longer():
+    assert costs.yardstick(32, 32, "cpu") > costs.yardstick(1, 8, "cpu") > 0
+
+
+def test_quick_is_computed_in_the_scratch_folder(rehearse, out, tmp_path):
+    assert rehearse(profile="quick")["seconds"] == 0  # the notebook's own time includes it
+    assert len(list(tmp_path.glob("records/*/*.json"))) == len(list(out.glob("records/*/*.json"))) == 2
+
+
+def test_a_renamed_copy_is_estimated_without_data_and_says_where_it_stopped(privtune, out, monkeypatch):  # noqa: F811
+    write_notebook(
+        out.parent / "20_copy.ipynb",
+        UNITS,
+        "from privtune.lab import Lab, grid\nlab = Lab('20_copy', profile=profile, data=data, **runner)\n"
+        "for _ in range(2):  # the same units count once\n"
+        "    lab.run(unit, grid(seed=range(5)), data=lab.dataset('adult'), epochs=200, width=2)\n"
+        "def novel():\n    return {}\nlab.run(novel)",
+    )
+    monkeypatch.setattr(runner, "notebooks_folder", lambda: out.parent)
+    before = sorted(out.rglob("*"))
+    status, output = privtune("run", "--estimate", "--profile", "paper", "--out", out)
+    name, hours, _, disk, _, data = output.splitlines()[-1].split()
+    assert (status, name, hours, disk, data) == (0, "all", "100", "0.01", "adult")
+    assert "10 of 10 units are scaled" in output and "novel has no record to judge by" in output
+    assert sorted(out.rglob("*")) == before

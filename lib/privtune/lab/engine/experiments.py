@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from privtune.errors import MissingData, VerificationFailed
-from privtune.lab.engine import locks, verify
+from privtune.lab.engine import costs, locks, verify
 from privtune.lab.engine.missing import for_a_reader
 from privtune.lab.engine.options import Options
 from privtune.lab.engine.records import Record, Store, read_record
@@ -36,7 +36,10 @@ class Experiments:
         self._makers: dict[str, verify.Stored] = {}  # for each digest of weights, the slowest unit to return them
 
     def records(self, units: list[Unit], *, publish: bool) -> list[Record]:
-        records = self._verified(units) if self.options.verify else self._completed(units, publish)
+        if self.options.estimate:
+            records = self._rehearsed(units)
+        else:
+            records = self._verified(units) if self.options.verify else self._completed(units, publish)
         for unit, record in zip(units, records, strict=True):
             if "weights" in record.result and verify.cpu_seconds(record) >= verify.cpu_seconds(self._maker(record)):
                 self._makers[record.result["weights"]] = unit, record
@@ -138,6 +141,12 @@ class Experiments:
             sys.stderr.flush()  # a kernel would otherwise send the bar's last newline after the report
         print(f"{name}: read {stored} stored record(s), computed {len(todo) or 'nothing'}.")
         return [records[unit.key] for unit in units]
+
+    def _rehearsed(self, units: list[Unit]) -> list[Record]:
+        """For --estimate. Only the units of `quick` are so small that they are computed."""
+        if self.options.profile == "quick" and all(each.is_present() for unit in units for each in unit.datasets):
+            self._completed(units, publish=False)
+        return [costs.lend(unit, self.store, self.options) for unit in units]
 
     def _verified(self, units: list[Unit]) -> list[Record]:
         self._load_data(units)

@@ -1,7 +1,7 @@
 """The settings of a run, and the folders that it reads and writes."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from privtune.devices import resolve_device
@@ -26,6 +26,7 @@ class Options:
     adopt: bool = False
     run: str = ""  # names one call of the runner, so that --fresh computes a shared unit once
     scheduler: str | None = None  # the address of a Dask cluster that computes the units
+    estimate: str | None = None  # the scratch folder of --estimate, which then takes all that is written
     notebook: str = ""  # the name of the file that is being run; only the runner sets it
     running: str | None = None  # a file that names the unit in hand, for the runner to read if the kernel dies
 
@@ -56,6 +57,9 @@ class Options:
 
         Without the runner, new ones go to a folder that git ignores, and the published ones stay as they are.
         """
+        if self.estimate:
+            known = [*replace(self, estimate=None).folders()[0], results_folder("laptop")]
+            return [Path(self.estimate), *dict.fromkeys(known)], Path(self.estimate)
         if self.out:
             out = Path(self.out).expanduser().absolute()
             return [out], out

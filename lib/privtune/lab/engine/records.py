@@ -102,10 +102,14 @@ class Store:
         return record
 
     def nearest(self, unit: Unit) -> tuple[Changes, Record] | None:
-        """The record of this function whose arguments are most like the unit's, and how they differ."""
+        """The record whose arguments are most like the unit's, and how they differ.
+
+        It is of this function, or of the same code in another notebook, of which this one may be a copy.
+        """
         if unit.name not in self._calls:
-            paths = (path for folder in self.readable for path in sorted(folder.glob(f"records/{unit.name}/*.json")))
-            whole = ((path, record) for path in paths if (record := read_record(path)))
+            patterns = (f"records/{unit.name}/*.json", f"records/*.{unit.function.__name__}/*-{unit.source}.json")
+            paths = {path for folder in self.readable for pattern in patterns for path in folder.glob(pattern)}
+            whole = ((path, record) for path in sorted(paths) if (record := read_record(path)))
             self._calls[unit.name] = [(settings(json.loads(p.read_bytes())["arguments"]), r) for p, r in whole]
         wanted = settings(unit.plain_arguments)
         found = [(changes(stored, wanted), record) for stored, record in self._calls[unit.name]]

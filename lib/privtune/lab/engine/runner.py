@@ -98,7 +98,7 @@ def _captured(run: Callable[[Path], Outcome], path: Path) -> tuple[Outcome, str]
     printed = io.StringIO()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        with redirect_stdout(printed), redirect_stderr(printed), _environment(TQDM_DISABLE="1"):
+        with redirect_stdout(printed), redirect_stderr(printed), environment(TQDM_DISABLE="1"):
             return run(path), printed.getvalue()
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # to unwind a process that is already exiting prints a traceback
@@ -146,7 +146,7 @@ def run_notebook(
 def store_outputs(path: Path) -> None:
     """Give the notebook the outputs of a rerun from the published records, which is what nbval repeats."""
     with tempfile.TemporaryDirectory() as scratch:
-        with _environment(PRIVTUNE_DATA=scratch, PRIVTUNE_LOCAL=scratch, PRIVTUNE_OFFLINE="1", TQDM_DISABLE="1"):
+        with environment(PRIVTUNE_DATA=scratch, PRIVTUNE_LOCAL=scratch, PRIVTUNE_OFFLINE="1", TQDM_DISABLE="1"):
             notebook = _execute(path, None, cwd=path.parent)
         if any(Path(scratch).glob("*/records/*/*.json")):
             raise InputError(f"{path.name} had to compute records, so its outputs were not stored. Run it again.")
@@ -178,7 +178,7 @@ def _execute(path: Path, copy: Path | None, **options: Any) -> Any:
     logging.getLogger("papermill").setLevel(logging.ERROR)
     # A user's own kernel called python3, or plotting backend, must not stand in for this environment's.
     with (
-        _environment(JUPYTER_PREFER_ENV_PATH="1", MPLBACKEND="module://matplotlib_inline.backend_inline"),
+        environment(JUPYTER_PREFER_ENV_PATH="1", MPLBACKEND="module://matplotlib_inline.backend_inline"),
         tempfile.TemporaryDirectory() as sockets,
     ):
         # A private socket keeps the kernel off the network. Its path may not be much over 100 bytes long.
@@ -201,7 +201,7 @@ def _literal(path: Path) -> str:
 
 
 @contextmanager
-def _environment(**variables: str) -> Iterator[None]:
+def environment(**variables: str) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
