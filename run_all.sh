@@ -56,12 +56,14 @@ fi
 cd "$root"
 "$python" -m ruff check .
 "$python" -m ruff format --check .
-"$python" -m mypy
 # Each test computes on one thread, so the cores share them out.
+export OMP_NUM_THREADS=1
 side_by_side=(--numprocesses auto --maxprocesses 4)
-"$python" -m pytest "${side_by_side[@]}" --dist worksteal
+"$python" -m mypy &
 # oneDNN has other code for each instruction set, and a newer processor would never run that of AVX2.
 ONEDNN_MAX_CPU_ISA=AVX2 "$python" -m pytest tests/test_convolutions.py
+wait $!
+"$python" -m pytest "${side_by_side[@]}" --dist worksteal
 
 # A notebook has no stored outputs until its long runs are complete.
 published=()

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ.setdefault("MPLBACKEND", "Agg")
+# Without this optional package jsonschema imports seconds sooner, and nbformat never uses its checks of addresses.
+sys.modules["rfc3987_syntax"] = None
 
 ROOT = Path(__file__).resolve().parents[1]
 

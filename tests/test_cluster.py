@@ -190,7 +190,10 @@ def test_a_worker_killed_mid_unit_loses_nothing(address, shared, tmp_path, backg
     assert len(stored(tmp_path)) == 5
 
 
-def test_a_unit_that_kills_its_workers_is_named(address, tmp_path):
+def test_a_unit_that_kills_its_workers_is_named(shared, tmp_path):
+    shared.fill(1)  # which the test above has left
+    address = shared.address
+
     def allow(failures, dask_scheduler):
         dask_scheduler.allowed_failures = failures
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from torch.utils.flop_counter import FlopCounterMode
 
 from privtune.lab import Lab, grid
 from privtune.lab.engine import costs, runner
@@ -60,8 +61,15 @@ def test_memory_grows_with_the_images_that_would_be_read(rehearse):
     assert many - few == pytest.approx(2 * 3e10, rel=0.01)
 
 
-def test_a_wider_yardstick_does_take_longer():
-    assert costs.yardstick(32, 32, "cpu") > costs.yardstick(1, 8, "cpu") > 0
+def test_the_yardstick_has_the_width_and_pixels_that_are_asked_for(monkeypatch):
+    def arithmetic(work, **_):
+        with FlopCounterMode(display=False) as counter:
+            work()
+        return [counter.get_total_flops()]
+
+    monkeypatch.setattr(costs.timeit, "repeat", arithmetic)
+    small, large = (costs.yardstick.__wrapped__(*shape, "cpu") for shape in ((4, 32), (8, 64)))
+    assert large / small == pytest.approx(16, rel=0.05)
 
 
 def test_quick_is_computed_in_the_scratch_folder(rehearse, out, tmp_path):

@@ -20,7 +20,7 @@ def test_the_wheel_carries_the_notebooks_and_finds_them_outside_a_clone(tmp_path
     [wheel] = builder.build(directory=str(tmp_path), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(site := tmp_path / "site")
-    code = "from privtune.lab.engine import runner; print(*runner.select(None), sep='\\n')"
+    code = "from privtune.lab import notebooks_folder; print(*sorted(notebooks_folder().glob('*.ipynb')), sep='\\n')"
     environment = os.environ | {"PYTHONPATH": str(site)}
     found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=environment, text=True).splitlines()
     ours = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -40,6 +40,8 @@ def clone(tmp_path):
 
 def test_run_all_works_from_another_folder_and_passes_on_arguments_and_failure(clone, tmp_path):
     (python := tmp_path / "my python").write_text(f'#!/bin/sh\nexec "{sys.executable}" "$@"\n')
+    (clone / "lib" / "privtune" / "__init__.py").write_text("")  # a stub of the command, which need not load torch
+    (clone / "lib" / "privtune" / "__main__.py").write_text("import os, sys; sys.exit(f'{os.getcwd()} {sys.argv[1:]}')")
     python.chmod(0o755)
     (tmp_path / "elsewhere").mkdir()
     done = subprocess.run(
@@ -50,7 +52,7 @@ def test_run_all_works_from_another_folder_and_passes_on_arguments_and_failure(c
         capture_output=True,
         text=True,
     )
-    assert done.stderr == "Error: Unknown profile 'very large'. Choose from: quick, laptop, paper.\n"
+    assert done.stderr == f"{tmp_path / 'elsewhere'} ['run', '--profile', 'very large']\n"
     assert done.returncode == 1 and not (clone / ".venv").exists()
 
 
@@ -89,6 +91,12 @@ def test_the_test_command_repeats_convolutions_under_avx2_and_compares_only_stor
     log, said = calls(clone, fake_python(clone / "python", '*sys.executable*) echo "$0";;'), "test")
     assert [line for line in log if line.startswith("AVX2")] == ["AVX2 -m pytest tests/test_convolutions.py"]
     assert log[-1].endswith("--nbval-current-env notebooks/00_overview.ipynb") and "01_new.ipynb" in said
+
+
+def test_the_test_command_fails_with_mypy_though_that_runs_in_the_background(clone):
+    with pytest.raises(subprocess.CalledProcessError) as caught:
+        calls(clone, fake_python(clone / "python", '*sys.executable*) echo "$0";;\n*mypy) exit 7;;'), "test")
+    assert caught.value.returncode == 7
 
 
 def test_the_citation_names_this_version():

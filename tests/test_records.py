@@ -1,6 +1,7 @@
 """Units and their records: reuse, resuming, other data, workers and verification."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -175,21 +176,14 @@ def test_a_record_of_format_1_opens_and_a_newer_one_is_left_alone(lab, records):
     assert records()[0].read_text() == newer
 
 
-def test_a_killed_run_resumes_from_its_finished_units(tmp_path, records):
+def test_a_killed_run_resumes_from_its_finished_units(lab, tmp_path, capsys):
+    code = "import os\ndef unit(n):\n    if n == 2 and os.environ.get('DIE'):\n        os.kill(os.getpid(), 9)\n"
+    code += "    return {'v': n * n}\n"
     script = tmp_path / "run.py"
-    script.write_text(
-        "import os, sys, time\nfrom privtune.lab import Lab, grid\n"
-        "def unit(n):\n    time.sleep(600 if n == 2 and os.environ.get('STALL') else 0)\n    return {'v': n * n}\n"
-        "print(Lab('test', out=sys.argv[1]).run(unit, grid(n=range(5))).v.tolist())\n"
-    )
-    command = [sys.executable, script, tmp_path / "out"]
-    with subprocess.Popen(["env", "STALL=1", *command]) as process:
-        deadline = time.monotonic() + 300
-        while len(records()) < 2 and process.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.1)
-        process.kill()
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "read 2 stored record(s), computed 3" in output and "[0, 1, 4, 9, 16]" in output
+    script.write_text(code + "from privtune.lab import Lab, grid\nLab('test', out='out').run(unit, grid(n=range(5)))")
+    assert subprocess.run([sys.executable, script], cwd=tmp_path, env=os.environ | {"DIE": "1"}).returncode == -9
+    assert lab().run(define(tmp_path, code), grid(n=range(5))).v.tolist() == [0, 1, 4, 9, 16]
+    assert "read 2 stored record(s), computed 3" in capsys.readouterr().out
 
 
 def test_workers_give_the_results_of_this_process(lab, tmp_path):
@@ -309,6 +303,63 @@ def test_verify_catches_stale_results_and_allows_for_another_processor(lab, reco
         verify(lab, noisy)
 
 
+def elsewhere(paths, change=lambda result: None):
+    for path in paths:
+        edit(path, lambda record: record["provenance"].update(device="cpu: another"), cover_up=True)
+        edit(path, lambda record: change(record["result"]), cover_up=True)
+
+
+def described(seed):
+    rows = torch.arange(100) % 2 == 0
+    return {"status": "ok", "winner": f"no. {seed}", "risk": 0.05 + seed / 2000, "rows": [rows], "names": ["a", None]}
+
+
+@pytest.mark.parametrize(
+    ("change", "caught_elsewhere"),
+    [
+        ({"status": "collapsed"}, True),
+        ({"names": ["a", "b"]}, True),
+        ({"risk": 0.075}, True),
+        ({"winner": lambda: f"no. {time.monotonic_ns()}"}, False),
+        ({"rows": encode([torch.arange(100) % 2 == 1])}, False),  # other rows, and as many
+    ],
+)
+def test_verify_compares_text_single_rows_and_small_numbers(lab, records, change, caught_elsewhere):
+    lab().run(described, grid(seed=range(8)))
+    [(name, value)] = change.items()
+    for path in records():
+        edit(path, lambda record: record["result"].update({name: value() if callable(value) else value}), cover_up=True)
+    with pytest.raises(VerificationFailed, match=name):
+        verify(lab, described)
+    elsewhere(records())
+    with pytest.raises(VerificationFailed, match=name) if caught_elsewhere else nullcontext():
+        verify(lab, described)
+
+
+def jumping(seed):
+    return {"curve": [100.0, 50.0 if seed % 2 else 100.0, 100.0]}
+
+
+def test_on_another_processor_a_curve_may_jump_where_no_stored_seed_did(lab, records):
+    lab().run(jumping, grid(seed=range(8)))
+    elsewhere(records(), lambda result: result["curve"].insert(0, result["curve"].pop()))
+    verify(lab, jumping)
+
+
+def test_a_processor_whose_training_is_repeated_to_the_bit_counts_as_this_one(lab, tmp_path, records):
+    def run(**options):
+        each = lab(**options)
+        each.run(use, source=each.run(train, seed=0).weights[0])
+        each.finish()
+
+    run()
+    elsewhere(records())
+    run(verify=True)
+    elsewhere(records()[1:], lambda result: result.update(output=result["output"] + 0.01))
+    with pytest.raises(VerificationFailed, match=r"'output'.*tolerance 0\.002"):
+        run(verify=True)
+
+
 def test_processors_of_one_name_differ_by_their_instruction_sets(monkeypatch):
     names = set()
     for instructions in ("AVX2", "AVX512"):
@@ -390,9 +441,10 @@ def test_verify_allows_a_probe_alone_more_rounding(lab, records, column, shift, 
         verify(lab, probed, [0])
 
 
-def test_adopt_keeps_records_only_if_the_new_code_agrees(lab, tmp_path, capsys):
+@pytest.mark.parametrize("module", ["cell", "privtune.lab.steps.shared"])
+def test_adopt_keeps_records_only_if_the_new_code_agrees(lab, tmp_path, capsys, module):
     old, refactored, wrong = (
-        define(tmp_path, f"def unit(seed):\n    return {{'v': {body}}}\n")
+        define(tmp_path, f"__name__ = {module!r}\ndef unit(seed):\n    return {{'v': {body}}}\n")
         for body in ("2 * seed", "seed + seed", "seed + 99")
     )
     lab().run(old, grid(seed=range(8)))

@@ -17,6 +17,7 @@ from privtune.lab import Lab, above, grid
 from privtune.lab.intervals import Estimate
 from test_cluster import GATED, listen, started, stored, until
 from test_records import define
+from test_runner import write_notebook
 
 # A unit that keeps a checkpoint, waits for the file `go`, and needs the checkpoint again.
 CHECKPOINTED = """
@@ -41,28 +42,28 @@ def pool(tmp_path):
 @pytest.fixture
 def launch(tmp_path):
     """Starts `privtune run` on one notebook, which runs the gated unit. Its output goes to `process.log`."""
-    cells = [
-        nbformat.v4.new_code_cell("profile = data = seed = device = runner = None", metadata={"tags": ["parameters"]}),
-        nbformat.v4.new_code_cell(GATED),
-        nbformat.v4.new_code_cell(
-            "from privtune.lab import Lab, grid\nlab = Lab('01_gated', profile=profile, **runner)\n"
-            f"lab.run(unit, grid(n=range(3)), folder={str(tmp_path)!r}, gated=[1, 2])\nlab.finish()"
-        ),
-    ]
-    kernel = {"name": "python3", "language": "python", "display_name": "Python 3"}
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), tmp_path / "01_gated.ipynb")
+    write_notebook(
+        tmp_path / "01_gated.ipynb",
+        GATED,
+        "from privtune.lab import Lab, grid\nlab = Lab('01_gated', profile=profile, **runner)\n"
+        f"lab.run(unit, grid(n=range(3)), folder={str(tmp_path)!r}, gated=[1, 2])\nlab.finish()",
+    )
     # A test run that was started in the background passes on an ignored SIGINT, so the usual handler is set.
-    code = (
-        "import pathlib, signal; from privtune import cli; from privtune.lab.engine import runner; "
-        "signal.signal(signal.SIGINT, signal.default_int_handler); "
-        "runner.notebooks_folder = pathlib.Path.cwd; cli.main()"
+    # conftest.py explains the first line.
+    (tmp_path / "command.py").write_text(
+        "import pathlib, signal, sys; sys.modules['rfc3987_syntax'] = None\n"
+        "from privtune import cli\nfrom privtune.lab.engine import runner\n"
+        "if __name__ == '__main__':\n"
+        "    signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "    runner.notebooks_folder = pathlib.Path.cwd\n"
+        "    cli.main()\n"
     )
     processes = []
 
     def start(*words):
         log = tmp_path / f"{len(processes)}.log"
         with log.open("w") as file:
-            command = [sys.executable, "-c", code, "run", "--out", tmp_path / "out", *words]
+            command = [sys.executable, "command.py", "run", "--out", tmp_path / "out", *words]
             processes.append(subprocess.Popen(command, cwd=tmp_path, stdout=file, stderr=file))
         processes[-1].log = log
         return processes[-1]
@@ -112,7 +113,9 @@ def test_verify_takes_two_notebooks_at_a_time_stops_both_and_reports_each(launch
     code = (tmp_path / "01_gated.ipynb").read_text()
     (tmp_path / "02_gated.ipynb").write_text(code.replace("01_gated", "02_gated").replace("range(3)", "[2]"))
     (tmp_path / "go").touch()
-    assert launch().wait(300) == 0
+    for name, numbers in (("01_gated", range(3)), ("02_gated", [2])):
+        lab = Lab(name, out=str(tmp_path / "out"))
+        lab.run(define(tmp_path, GATED), grid(n=numbers), folder=str(tmp_path), gated=[1, 2])
     for path in [tmp_path / "go", *tmp_path.glob("*.started")]:
         path.unlink()
 

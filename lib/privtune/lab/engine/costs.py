@@ -73,10 +73,10 @@ def yardstick(width: int, pixels: int, device_name: str) -> float:
     """The seconds that a convolutional network takes over one image. Narrow ones use a processor far less well."""
     device = resolve_device(device_name)
     network = resnet26(width).eval().to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    rows = max(2, (2**15 if device.type == "cpu" else 2**21) // pixels**2)
+    rows = max(2, (2**14 if device.type == "cpu" else 2**21) // pixels**2)
     images = torch.rand(rows, pixels, pixels, 3, device=device).permute(0, 3, 1, 2)
     with torch.no_grad(), one_thread():
-        return min(timeit.repeat(lambda: network(images).cpu(), number=1, repeat=4)) / rows
+        return min(timeit.repeat(lambda: network(images).cpu(), number=1, repeat=3)) / rows
 
 
 def _growth(changed: Changes, names: tuple[str, ...]) -> float:

@@ -34,6 +34,7 @@ class Experiments:
         self.problems: list[str] = []
         self._unchecked: dict[tuple[str, str], verify.Stored] = {}
         self._makers: dict[str, verify.Stored] = {}  # for each digest of weights, the slowest unit to return them
+        self._proven: set[tuple[str, str]] = set()  # see `verify.what_differs`
 
     def records(self, units: list[Unit], *, publish: bool) -> list[Record]:
         if self.options.estimate:
@@ -51,9 +52,14 @@ class Experiments:
         if gone:
             print(f"Training {len(gone)} network(s) again, because their weights are not stored.")
             trained = self.workers.map(self._ready([self._makers[name][0] for name in gone]))
-            for index, (_, content) in tqdm(trained, "training again", len(gone), unit="network", mininterval=2):
+            for index, (new, content) in tqdm(trained, "training again", len(gone), unit="network", mininterval=2):
+                self._compare_weights(self._makers[gone[index]][1], new)
                 self.store.save_weights(gone[index], content or b"", publish=False)
         return [replace(each, path=self._file(each.digest)) for each in weights]
+
+    def _compare_weights(self, old: Record, new: Record) -> None:
+        if old.result.get("weights", "none") == new.result.get("weights"):
+            self._proven.add(verify.arithmetic(old))
 
     def _maker(self, record: Record) -> Record:
         """The record of the unit that trained this one's network, which may only have read its checkpoint."""
@@ -189,10 +195,13 @@ class Experiments:
         pool = [(*verify.opening(unit, record), self._retraining(unit)) for unit, record in timed]
         chosen, found = verify.samples(pool, f"{self.options.seed} {salt}"), []
         differing: set[str] = set()
-        for position, (new, _) in self.workers.map(self._ready([unit for unit, _ in chosen])):
-            unit, old = chosen[position]
-            differing.update(verify.what_differs(old, new))
-            found += [f"{unit}: {text}" for text in verify.mismatches(old, new, verify.siblings(unit, stored))]
+        outcomes = self.workers.map(self._ready([unit for unit, _ in chosen]))
+        pairs = [(*chosen[position], new) for position, (new, _) in outcomes]
+        for _, old, new in pairs:
+            self._compare_weights(old, new)
+        for unit, old, new in pairs:
+            differing.update(reasons := verify.what_differs(old, new, self._proven))
+            found += [f"{unit}: {text}" for text in verify.mismatches(unit, old, new, stored if reasons else None)]
         names = ", ".join(dict.fromkeys(unit.function.__name__ for unit, _ in chosen))
         how = f", compared within their statistical spread (other {', '.join(sorted(differing))})" if differing else ""
         print(f"{names}: recomputed {len(chosen)} unit(s){how}: {len(found) or 'no'} problem(s).")

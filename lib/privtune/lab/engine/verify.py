@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from privtune.lab.engine.likeness import settings
 from privtune.lab.engine.records import Record, decode
 from privtune.lab.engine.units import Unit
 
@@ -17,7 +18,8 @@ GPU_SECOND = 4  # seconds on a CPU, going by the face networks that were recorde
 TOLERANCE = 0.002  # where the data, weights, torch and processor are the record's own
 PROBE_TOLERANCE = 0.01  # but a probe whitens, which can magnify the last bits of an embedding
 DEVIATIONS = 5  # otherwise this many deviations between seeds ...
-LEAST_SPREAD = 0.03  # ... and no less than this
+ENOUGH = 5  # ... and, with fewer records than this to measure them by, ...
+LEAST_SPREAD = 0.015  # ... no less than this
 OPENING = 5  # the trials of a search that are run again: its random ones, which no result has steered
 CHOICES = ("recipe", "adversary", "mix", "layer_queries")  # what a search chose, which another path may not
 
@@ -80,61 +82,84 @@ def opening(unit: Unit, record: Record) -> Stored:
     )
 
 
-def what_differs(stored: Record, new: Record) -> list[str]:
-    """The conditions that two records do not share, any of which sends a seeded run along another path."""
-    old, now = stored.provenance, new.provenance
-    differing = [name for name in ("data", "weights", "device") if old[name] != now[name]]
-    return differing + (["torch"] if old["packages"]["torch"] != now["packages"]["torch"] else [])
+def arithmetic(record: Record) -> tuple[str, str]:
+    return record.provenance["device"], record.provenance["packages"]["torch"]
 
 
-def siblings(unit: Unit, stored: list[Stored]) -> list[Record]:
-    """The records of the same settings under any seed."""
+def what_differs(stored: Record, new: Record, proven: set[tuple[str, str]]) -> list[str]:
+    """The conditions that two records do not share, any of which sends a seeded run along another path.
 
-    def settings(each: Unit) -> dict[str, Any]:
-        pairs = each.plain_arguments.items()
-        return {k: v for k, v in pairs if "seed" not in k and not (isinstance(v, dict) and "weights" in v)}
+    A processor and torch in `proven` count as ours, whatever their names: we have repeated a training to the bit.
+    """
+    differing = [name for name in ("data", "weights") if stored.provenance[name] != new.provenance[name]]
+    if arithmetic(stored) in proven:
+        return differing
+    pairs = zip(("device", "torch"), arithmetic(stored), arithmetic(new), strict=True)
+    return differing + [name for name, old, now in pairs if old != now]
 
-    return [record for each, record in stored if each.name == unit.name and settings(each) == settings(unit)]
 
-
-def mismatches(stored: Record, new: Record, others: list[Record]) -> Iterator[str]:
-    """A sentence for each result that is further from the stored one than the tolerance allows."""
-    before, after = dict(_numbers(stored.result)), dict(_numbers(new.result))
-    statistical, peers = bool(what_differs(stored, new)), [dict(_numbers(each.result)) for each in others]
+def mismatches(unit: Unit, old: Record, new: Record, others: list[Stored] | None) -> Iterator[str]:
+    """A sentence for each result that is not as stored. After a run along another path, `others` give the spread."""
+    before, after = dict(_leaves(old.result)), dict(_leaves(new.result))
+    kin = [(each, dict(_leaves(record.result))) for each, record in others or [] if each.name == unit.name]
+    siblings = [leaves for each, leaves in kin if _but_for_seeds(each) == _but_for_seeds(unit)]
     for name in sorted(before.keys() | after.keys()):
-        if name == "table.on_front" or (statistical and name.partition(".")[0] in CHOICES):
+        if name == "table.on_front" or (others and name.partition(".")[0] in CHOICES):
             continue
-        if name not in before or name not in after or before[name].shape != after[name].shape:
-            yield f"'{name}' is missing or has another shape"
-            continue
-        old, now = before[name], after[name]
-        between_rows = 0.0
-        if statistical and name.startswith("table."):  # any one trial may collapse on another path
-            both = np.isfinite(old) & np.isfinite(now)
-            if not both.any():
-                continue
-            between_rows, old, now = old[both].std(), old[both].mean(keepdims=True), now[both].mean(keepdims=True)
-        scale = np.fmax(1, np.abs(old))
-        allowed = (PROBE_TOLERANCE if name.startswith("table.probe_") else TOLERANCE) * scale
-        if statistical:
-            alike = [peer[name] for peer in peers if name in peer and peer[name].shape == old.shape]
-            spread = np.std(alike, axis=0, ddof=1) if len(alike) > 1 else 0
-            allowed = np.fmax(LEAST_SPREAD * scale, np.fmax(DEVIATIONS * spread, between_rows))
-        wrong = np.flatnonzero((np.abs(old - now) > allowed) | (np.isnan(old) != np.isnan(now)))
-        if len(wrong):
-            was, got, limit = (values.flat[wrong[0]] for values in (old, now, allowed))
-            yield f"'{name}' is stored as {was:.4g} but computes to {got:.4g} (tolerance {limit:.2g})"
+        was, now = before.get(name), after.get(name)
+        if was is None or now is None or was.shape != now.shape:
+            problem = "is missing or has another shape"
+        elif object in (was.dtype, now.dtype):
+            # On another path, only text that no setting or seed has ever changed must stay.
+            fixed = len(kin) >= ENOUGH and all(np.array_equal(leaves.get(name, []), was) for _, leaves in kin)
+            wrong = (was != now) & (fixed or not others)
+            problem = _first(wrong, "is stored as {!r} but computes to {!r}", was, now)
+        elif others:
+            problem = _beyond_spread(name, was, now, [leaves[name] for leaves in siblings if name in leaves])
+        elif was.dtype == bool:
+            problem = f"differs in {(was != now).sum()} of {was.size} rows" if (was != now).mean() > TOLERANCE else ""
+        else:
+            problem = _beyond(was, now, PROBE_TOLERANCE if name.startswith("table.probe_") else TOLERANCE)
+        if problem:
+            yield f"'{name}' {problem}"
 
 
-def _numbers(result: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
-    """Each numeric result as an array. A row of booleans counts as its mean, and text is left out."""
+def _beyond_spread(name: str, was: np.ndarray, now: np.ndarray, siblings: list[np.ndarray]) -> str:
+    alike, spread = [each for each in siblings if each.shape == was.shape], 0.0
+    if name.startswith("table."):  # any one trial may collapse on another path
+        both = np.isfinite(was) & np.isfinite(now)
+        if not both.any():
+            return ""
+        was, now, alike, spread = was[both].mean(keepdims=True), now[both].mean(keepdims=True), [], was[both].std()
+    elif was.dtype == bool:
+        was, now, *alike = (each.mean(keepdims=True) for each in (was, now, *alike))
+    if len(alike) > 1:  # a curve may jump at any point, not only where one of these seeds did
+        spread = DEVIATIONS * np.nan_to_num(np.std(alike, axis=0, ddof=1)).max(initial=0)
+    return _beyond(was, now, TOLERANCE if len(alike) >= ENOUGH else LEAST_SPREAD, spread)
+
+
+def _beyond(was: np.ndarray, now: np.ndarray, tolerance: float, spread: float = 0.0) -> str:
+    allowed = np.fmax(tolerance * np.fmax(1, np.abs(was)), spread)
+    wrong = (np.abs(was - now) > allowed) | (np.isnan(was) != np.isnan(now))
+    return _first(wrong, "is stored as {:.4g} but computes to {:.4g} (tolerance {:.2g})", was, now, allowed)
+
+
+def _first(wrong: np.ndarray, template: str, *values: np.ndarray) -> str:
+    return template.format(*(each[wrong][0] for each in values)) if wrong.any() else ""
+
+
+def _but_for_seeds(unit: Unit) -> dict[str, Any]:
+    return {name: value for name, value in settings(unit.plain_arguments).items() if "seed" not in name}
+
+
+def _leaves(result: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """Each result as an array: of floats, of a row's booleans, or of objects where it has text."""
     for name, value in decode(result).items():
+        if isinstance(value, list) and any(isinstance(item, dict | list | np.ndarray) for item in value):
+            value = {str(index): item for index, item in enumerate(value)}
         if isinstance(value, dict):
-            yield from _numbers(value, f"{prefix}{name}.")
-        elif isinstance(value, np.ndarray):
-            yield prefix + name, np.array([value.mean()])
-        elif not isinstance(value, str):
-            try:
-                yield prefix + name, np.atleast_1d(np.array(value, dtype=float))
-            except (TypeError, ValueError):
-                continue
+            yield from _leaves(value, f"{prefix}{name}.")
+        elif name != "weights" or prefix:  # their hash changes with the last bit
+            items = np.atleast_1d(np.array(value, object))
+            kind = object if any(isinstance(item, str) for item in items) else float
+            yield prefix + name, value if isinstance(value, np.ndarray) else items.astype(kind)
