@@ -3,6 +3,7 @@
 from privtune import moved  # noqa: F401  (keeps released module paths importing)
 from privtune.errors import BudgetExhausted, HolderUnreachable, InputError, PrivtuneError, SearchFailed, TrialFailed
 from privtune.feedback import baselines
+from privtune.feedback.calibration import calibrate
 from privtune.feedback.cma_es import CMAES
 from privtune.feedback.directions import learn_directions
 from privtune.feedback.guided import GuidedSearch
@@ -40,6 +41,7 @@ __all__ = [
     "TrialFailed",
     "audit",
     "baselines",
+    "calibrate",
     "learn_directions",
     "pareto_search",
     "read_reply",

@@ -42,17 +42,22 @@ class CMAES(Search):
 
     def load(self, path: str | Path) -> None:
         super().load(path)
-        self._optimiser = self._started()
-        for seed, scores in self._told:
-            self._learn(self._sample(seed), scores)
+        self._replay()
 
     def _propose(self, limit: int | None) -> Tensor:
         self._seed = int(torch.randint(2**31, (), generator=self.generator))
-        return self._sample(self._seed)
+        return torch.from_numpy(self._sample(self._seed)).to(self.theta)
 
     def _update(self, candidates: Tensor, fitness: Tensor) -> None:
         if fitness.min() < fitness.max():  # flat scores have no order to learn from
-            self._learn(candidates, fitness.tolist())
+            try:
+                self._learn(self._seed, fitness.tolist())
+            except (AssertionError, ArithmeticError):
+                self._replay()
+                raise InputError(
+                    f"CMA-ES overflowed after {len(self._told)} batch(es) from a sigma of {self.sigma:g}. Its answer "
+                    "so far is in theta. Start again with a sigma near the size of the key parameters."
+                ) from None
             self._told.append((self._seed, fitness.tolist()))
             self.theta = torch.tensor(self._optimiser.mean, dtype=self.theta.dtype)
 
@@ -61,9 +66,20 @@ class CMAES(Search):
 
         return SepCMA(self.origin.numpy().astype(float), self.sigma, population_size=self.batch_size)
 
-    def _sample(self, seed: int) -> Tensor:
-        self._optimiser.reseed_rng(seed)
-        return torch.from_numpy(np.stack([self._optimiser.ask() for _ in range(self.batch_size)])).to(self.theta)
+    def _replay(self) -> None:
+        self._optimiser = self._started()
+        for seed, scores in self._told:
+            self._learn(seed, scores)
 
-    def _learn(self, candidates: Tensor, scores: list[float]) -> None:
-        self._optimiser.tell([(x, -score) for x, score in zip(candidates.double().numpy(), scores, strict=True)])
+    def _sample(self, seed: int) -> np.ndarray:
+        self._check_memory(2 * self.batch_size)  # in double precision
+        self._optimiser.reseed_rng(seed)
+        return np.stack([self._optimiser.ask() for _ in range(self.batch_size)])
+
+    @np.errstate(over="raise", invalid="raise")
+    def _learn(self, seed: int, scores: list[float]) -> None:
+        drawn = self._sample(seed)
+        scored = drawn.astype(self.theta.numpy().dtype).astype(float)
+        # Once sigma nears the candidates' rounding, that would look like a long step, and sigma would explode.
+        points = scored if (abs(scored - drawn) <= 0.1 * drawn.std(axis=0)).all() else drawn
+        self._optimiser.tell([(x, -score) for x, score in zip(points, scores, strict=True)])

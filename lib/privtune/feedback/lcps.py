@@ -56,6 +56,7 @@ class LCPS(Search):
             self._layer = int(torch.multinomial(self.probabilities, 1, generator=self.generator))
             queries = min(self.units[self._layer], self._spare)
         queries = queries if limit is None else min(queries, limit)
+        self._check_memory(queries)
         part = self._part()
         self._delta = mirrored(self._normal(queries // 2, part.stop - part.start))
         candidates = self.theta.repeat(len(self._delta), 1)

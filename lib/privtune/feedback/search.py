@@ -4,6 +4,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from privtune.feedback.keys import KeyParameters
 from privtune.files import write_atomically
 
 STATE_FORMAT = 1
+_COPIES = 3  # of a batch: its perturbations, its candidates, and those handed out
 
 
 class Search(ABC):
@@ -34,7 +36,7 @@ class Search(ABC):
         self.theta = start.to(torch.promote_types(start.dtype, torch.float32))
         self.layers = [[name, part.start, part.stop] for name, part in keys.layers.items()]
         self.sigma = positive("sigma", sigma)
-        self.weights = None if weights is None else [float(weight) for weight in weights]
+        self.weights = None if weights is None else _checked_weights(weights)
         self.generator = torch.Generator().manual_seed(whole("seed", seed, 0))
         self._asked: Tensor | None = None
 
@@ -66,7 +68,7 @@ class Search(ABC):
             raise InputError(
                 f"{len(self._asked)} candidates need one score each, not scores of shape {list(fitness.shape)}."
             )
-        if not math.isfinite(fitness.sum()):
+        if not math.isfinite(sum(fitness.tolist())):
             raise InputError(
                 "The scores hold NaN or infinity. Fix the metric, then tell() finite scores for the same batch."
             )
@@ -87,7 +89,20 @@ class Search(ABC):
         return scores.reshape(-1, metrics) @ torch.tensor(self.weights or [1.0], dtype=torch.float64)
 
     def _normal(self, rows: int, columns: int) -> Tensor:
+        self._check_memory(rows)
         return torch.randn(rows, columns, generator=self.generator, dtype=self.theta.dtype)
+
+    def _check_memory(self, candidates: int) -> None:
+        needed = _COPIES * candidates * self.theta.nbytes
+        if needed > 2**30:
+            import psutil  # here, so that `import privtune` works without the package
+
+            if needed > (memory := psutil.virtual_memory().total):
+                raise InputError(
+                    f"A batch of {candidates:,} or more candidates of {len(self.theta):,} values needs "
+                    f"{needed / 2**30:,.0f} GiB, and this machine has {memory / 2**30:,.0f}. Select fewer key "
+                    "parameters, lower batch_size, or raise LCPS's divisor."
+                )
 
     def save(self, path: str | Path) -> None:
         """Write the whole state, settings and unanswered candidates included, as a safetensors file."""
@@ -116,6 +131,13 @@ class Search(ABC):
             )
         self.generator.set_state(state.pop("generator"))
         vars(self).update(state)
+
+
+def _checked_weights(weights: Any) -> list[float]:
+    with suppress(TypeError, ValueError):
+        if all(map(math.isfinite, numbers := [float(weight) for weight in weights])):
+            return numbers
+    raise InputError(f"weights must be a list of finite numbers, one for each metric, not {weights!r}.")
 
 
 def default_batch(dimension: int) -> int:
