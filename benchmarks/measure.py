@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
 from privtune.data import data_root
+from privtune.errors import InputError
 from privtune.lab.handles import DataHandle
 
 T = TypeVar("T")
@@ -42,6 +44,11 @@ class Row:
     result: str
     met: bool | None
     note: str = ""
+
+
+def need(*packages: str) -> None:
+    if missing := [name for name in packages if not find_spec(name)]:
+        raise InputError(f"This benchmark needs {missing[0]}. Install it with: pip install -e '.[benchmark]'")
 
 
 def faster(work: str, beside: str, ours: float, theirs: float, target: float | None, note: str = "") -> Row:

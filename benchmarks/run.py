@@ -12,6 +12,7 @@ import face_search
 import last_layer
 import scaling
 import sweep
+import transformer
 import two_workers
 from measure import Row, Settings
 from privtune.errors import InputError, PrivtuneError
@@ -23,6 +24,8 @@ from privtune.models import seeded
 BENCHMARKS = {
     "adult": last_layer.rows,
     "sweep": sweep.rows,
+    "whole": sweep.whole_pass_rows,
+    "distilbert": transformer.rows,
     "fairface": face_search.rows,
     "workers": two_workers.rows,
     "scaling": scaling.rows,
@@ -35,7 +38,9 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 @app.command(help=__doc__)
 def main(
     names: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(BENCHMARKS)}. Default: all.")] = None,
-    data: Annotated[Path | None, typer.Option(help="The data folder, with Adult and FairFace.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="The data folder, with Adult, FairFace and the Amazon reviews.")
+    ] = None,
     small: Annotated[bool, typer.Option("--small", help="Only try the code, on tiny stand-in data.")] = False,
     cpu_time: Annotated[bool, typer.Option("--cpu-time", help="Time the processor, for a busy machine.")] = False,
 ) -> None:

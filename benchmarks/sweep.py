@@ -1,5 +1,6 @@
 """One LCPS sweep of ResNet-26's normalisation layers, beside the plain one-pass loop."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 import privtune as pt
 from measure import Row, Settings, faster
-from plain_loop import each, one_pass
+from plain_loop import accuracy, each, one_pass
 from privtune.models import resnet26
 
 TURNS = 30
@@ -36,7 +37,7 @@ def rows(settings: Settings) -> Iterator[Row]:
     keys, x, y = problem(width, count)
     builders = (
         lambda: pt.DataHolder(keys, x, y, metric=likelihood, digits=None, batch_stats=count),
-        lambda: each(one_pass(keys, x, y, likelihood, batch_stats=True)),
+        lambda: each(one_pass(keys, x, y, likelihood, batch_stats=count)),
     )
     set_up = [settings.timed(build) for build in builders]
     seconds, sides = [spent for spent, _ in set_up], [(pt.LCPS(keys), score, []) for _, score in set_up]
@@ -51,4 +52,29 @@ def rows(settings: Settings) -> Iterator[Row]:
         *seconds,
         2.5,
         f"LCPS: the two sides' scores differ by at most {gap:.1e}.",
+    )
+
+
+def whole_pass_rows(settings: Settings) -> Iterator[Row]:
+    """Candidates that differ in the first layer leave nothing to reuse, so this shows the holder's overhead."""
+    width, count, batch, turns = (4, 4, 2, 1) if settings.small else (8, 1000, 200, 10)
+    keys, x, y = problem(width, count)
+    holder = pt.DataHolder(keys, x, y, digits=None, batch_stats=batch)
+    sides, search = (holder, each(one_pass(keys, x, y, accuracy, batch_stats=batch))), pt.PPS(keys, batch_size=2)
+    rounds = []
+    for _ in range(1 + turns):  # the first warms up
+        rounds.append([settings.timed(partial(side, search.ask())) for side in sides])
+        search.tell(rounds[-1][0][1])
+    ours, theirs = (statistics.median(timed[side][0] for timed in rounds[1:]) / 2 for side in (0, 1))
+    ratio = statistics.median(a[0] / b[0] for a, b in rounds[1:])
+    gap = max((a[1] - b[1]).abs().max() for a, b in rounds)
+    yield Row(
+        f"One whole pass of ResNet-26 at width {width}: {count:,} images, statistics over {batch}",
+        "A plain channels-last loop",
+        ours,
+        theirs,
+        "1.05 times as long",
+        f"{ratio:.2f} times as long",
+        ratio <= 1.05,
+        f"Whole pass: the median of {turns} turns of two queries. The scores are at most {gap * count:.0f} rows apart.",
     )

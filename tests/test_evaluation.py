@@ -137,7 +137,7 @@ class NeedsDefaultLayout(nn.Module):
         (NeedsDefaultLayout, "*", torch.randn(9, 3, 4, 4)),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Every query will take a whole pass")
 def test_other_kinds_of_model(build, select, x):
     assert_like_plain(pt.KeyParameters(build(), select), x, [None, 1, 0, 2])
 
@@ -168,6 +168,7 @@ def count_rows(layer):
     return seen
 
 
+@pytest.mark.filterwarnings("ignore:The scores were flat")
 def test_the_frozen_part_runs_once():
     model = mlp(4, 6)
     seen = count_rows(model[0])
@@ -178,6 +179,7 @@ def test_the_frozen_part_runs_once():
     assert sum(seen) == 50
 
 
+@pytest.mark.filterwarnings("ignore:The scores were flat")
 def test_an_untraceable_backbone_still_runs_once():
     model = nn.Sequential(Awkward("branches on data"), nn.Linear(3, 2))
     seen = count_rows(model[0].a)
@@ -206,6 +208,13 @@ def test_a_small_cap_makes_small_chunks():
     keys = pt.KeyParameters(model, "0")
     pt.DataHolder(keys, torch.randn(2000, 4), torch.zeros(2000), memory=2**19)(keys.vector()[None])
     assert 8 < max(seen) <= 2**19 // 4 // (100 * 4)
+
+
+def test_a_copy_of_a_holder_scores_alike():
+    keys = pt.KeyParameters(mlp(4, 6), "*")
+    holder = pt.DataHolder(keys, torch.randn(20, 4), torch.zeros(20), metric=signature, digits=None)
+    candidates = pt.PPS(keys).ask()
+    assert torch.equal(copy.deepcopy(holder)(candidates), holder(candidates))
 
 
 def test_inside_inference_mode():

@@ -32,6 +32,15 @@ def test_last_is_the_layer_that_runs_last():
     assert list(pt.KeyParameters(HeadFirst(), "last").layers) == ["head.weight", "head.bias"]
 
 
+@pytest.mark.parametrize("joined", [lambda a, b: (a, b), lambda a, b: {"other": b, "logits": a}])
+def test_last_leads_to_the_output_that_is_scored(joined):
+    class TwoHeads(HeadFirst):
+        def forward(self, x):
+            return joined(super().forward(x), self.unused(x))
+
+    assert list(pt.KeyParameters(TwoHeads(), "last").layers) == ["head.weight", "head.bias"]
+
+
 def test_last_takes_all_of_a_parametrised_layer():
     model = nn.Sequential(nn.Linear(3, 4), nn.utils.parametrizations.weight_norm(nn.Linear(4, 2)))
     assert len(pt.KeyParameters(model, "last")) == 2 + 2 + 8

@@ -10,6 +10,7 @@ from conftest import ROOT
 
 def test_the_core_imports_nothing_heavy():
     heavy = ["smac", "dask", "distributed", "seaborn", "matplotlib", "IPython", "papermill", "torchvision", "sklearn"]
+    heavy += ["transformers", "datasets", "timm"]
     code = f"import sys, privtune; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "[]\n"
 

@@ -7,14 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from privtune.devices import is_out_of_memory
 from privtune.errors import InputError
 from privtune.feedback.batch_statistics import use_batch_statistics, warn_if_sorted
 from privtune.feedback.cache import ActivationCache
 from privtune.feedback.keys import KeyParameters
+from privtune.feedback.last_layer import StackedLinear
 from privtune.feedback.probabilities import gives_probabilities
 from privtune.feedback.program import Program, State
 from privtune.feedback.replay import Replay
@@ -37,6 +37,7 @@ class Evaluator:
     @torch.no_grad()
     def __init__(self, keys: KeyParameters, rows: Rows, device: torch.device, batch_stats: int | None, memory: int):
         self._keys, self._rows, self._device, self._batch_stats = keys, rows, device, batch_stats
+        self._arguments = keys, rows, device, batch_stats, memory
         with suppress(torch.OutOfMemoryError):  # then each chunk is sent when it is needed
             self._rows = rows.to(device)
         self.cache = ActivationCache(memory // 2)
@@ -48,8 +49,9 @@ class Evaluator:
 
         self._cuts = self._start_of.unique().tolist()
         parameters = keys.parameters(self._model)
-        self._slices = {id(p): part for p, part in zip(parameters, keys.layers.values(), strict=True)}
-        self._linear = self._program.closing_linear()
+        slices = {id(p): part for p, part in zip(parameters, keys.layers.values(), strict=True)}
+        layer, self._features = self._program.closing_linear() or (None, None)
+        self._linear = layer and StackedLinear(layer, slices)
         for_original = on_device(mapped(Tensor.contiguous, probe), keys.parameters()[0].device)
         self.probabilities = not self._linear and gives_probabilities(keys.model, for_original, output)
 
@@ -59,9 +61,13 @@ class Evaluator:
         # Outputs exist twice while their chunks are joined.
         self._group = max(1, memory // 4 * length(probe) // (2 * output.nbytes * len(rows)))
 
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """A copy is built afresh, since copied parameters would no longer be views of one vector."""
+        return Evaluator, self._arguments
+
     def outputs(self, candidates: Tensor) -> Iterator[Tensor]:
         """The outputs [some candidates, rows, ...] for `candidates` [n, d], in order."""
-        done, count = 0, len(candidates)
+        done, count = 0, candidates.shape[0]
         while done < count:
             try:
                 outputs = self._outputs(candidates if count <= self._group else candidates[done : done + self._group])
@@ -72,7 +78,7 @@ class Evaluator:
                 self._shrink(count)
                 candidates, done, count = candidates[done:], 0, count - done
                 continue
-            done += len(outputs)
+            done += outputs.shape[0]
             yield outputs
 
     def check_model(self) -> None:
@@ -87,22 +93,25 @@ class Evaluator:
                         "model. Build new key parameters and a new holder."
                     )
 
-    @torch.no_grad()
     def _outputs(self, group: Tensor) -> Tensor:
         start, group = self._plan(group), group.to(self._device)
-        if (joined := self.cache.get(start, _ALL_ROWS)) is not None:
-            return self._finish(joined, start, group)
-        parts = [self._finish(self._state(start, c, group[0]), start, group) for c in range(len(self._chunks))]
+        if self._linear and (joined := self.cache.get(start, _ALL_ROWS)):
+            return self._linear(group, joined["columns"])
+        with torch.no_grad():
+            parts = [self._finish(self._state(start, c, group[0]), start, group) for c in range(len(self._chunks))]
         self._join(start)
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def _join(self, start: int) -> None:
         """Cache a last linear layer's inputs as one matrix, since a large model's chunks have few rows."""
-        if self._linear and start == self._program.end - 1 and len(self._chunks) > 1:
-            parts = [(self.cache.get(start, c) or {}).get(self._linear[1]) for c in range(len(self._chunks))]
-            features = [part for part in parts if part is not None and part.ndim == 2]
-            if len(features) == len(parts) and self.cache.used + sum(f.nbytes for f in features) <= self.cache.capacity:
-                self.cache.put(start, _ALL_ROWS, {self._linear[1]: torch.cat(features)}, evict=False)
+        parts = [self._linear_inputs(self.cache.get(start, c) or {}, start) for c in range(len(self._chunks))]
+        features = [part for part in parts if part is not None]
+        if self._linear and len(features) == len(parts):
+            self.cache.put(start, _ALL_ROWS, {"columns": self._linear.columns(features)}, evict=False)
+
+    def _linear_inputs(self, state: State, start: int) -> Tensor | None:
+        features = state.get(self._features) if start == self._program.end - 1 else None
+        return features if features is not None and features.ndim == 2 else None
 
     def _shrink(self, candidates: int) -> None:
         """Halve the cache, the candidates in hand and the chunk. Rows that share batch statistics stay together."""
@@ -237,26 +246,10 @@ class Evaluator:
         return state
 
     def _finish(self, state: State, start: int, group: Tensor) -> Tensor:
-        if self._linear and start == self._program.end - 1:
-            features = state.get(self._linear[1])
-            if features is not None and features.ndim == 2:
-                return self._linear_outputs(self._linear[0], features, group)
+        if self._linear and (features := self._linear_inputs(state, start)) is not None:
+            return self._linear(group, self._linear.columns([features]))
         outputs = []
         for theta in group:
             self._flat.copy_(theta)
             outputs.append(main_output(self._program.finish(state, start)).clone())
         return torch.stack(outputs)
-
-    def _linear_outputs(self, layer: nn.Linear, features: Tensor, group: Tensor) -> Tensor:
-        """Every candidate's last layer in one matrix product."""
-        count, width = group.shape[0], layer.out_features
-
-        def stacked(parameter: Tensor) -> Tensor:
-            part = self._slices.get(id(parameter))
-            values = parameter.flatten().expand(count, -1) if part is None else group[:, part]
-            return values.reshape(count * width, -1)
-
-        outputs = functional.linear(stacked(layer.weight), features)
-        if layer.bias is not None:
-            outputs += stacked(layer.bias)
-        return outputs.view(count, width, -1).transpose(1, 2)

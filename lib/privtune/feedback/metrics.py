@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from privtune.errors import InputError
+from privtune.feedback.last_layer import QuickCount
 from privtune.feedback.probabilities import as_logits
 
 Metric = Callable[[Tensor], list[float]]
@@ -82,14 +83,16 @@ class _Classes:
 
 
 def _top_k(classes: _Classes, k: int, probabilities: bool) -> Metric:
-    rows, binary = len(classes.indices), classes.indices.bool()
+    rows, quick = len(classes.indices), QuickCount(classes.indices)
 
     def score(outputs: Tensor) -> list[float]:
         outputs = classes.checked(outputs)
         if k > outputs.shape[-1]:
             raise InputError(f"top{k} needs at least {k} outputs a row, not {outputs.shape[-1]}. Lower k.")
-        found = hits(outputs, binary if outputs.shape[-1] == 1 else classes.indices, k, probabilities)
-        return [count / rows for count in found.sum(dim=1, dtype=torch.int32).tolist()]
+        counts = quick(outputs, 0.5 if probabilities else 0.0) if k == 1 else None
+        if counts is None:
+            counts = hits(outputs, classes.indices, k, probabilities).sum(dim=1, dtype=torch.int32).tolist()
+        return [count / rows for count in counts]
 
     return score
 

@@ -60,5 +60,5 @@ def ascent(delta: Tensor, fitness: Tensor, z_score: bool = True) -> Tensor:
     deviation, mean = map(float, torch.std_mean(fitness, correction=0))
     if deviation <= 1e-12 * abs(mean):  # rounded scores are often all the same, and then point nowhere
         return torch.zeros_like(delta[0])
-    weights = (fitness - mean) / deviation if z_score else fitness
-    return weights.to(delta.dtype) @ delta / len(delta)
+    weights = [(score - mean) / deviation if z_score else score for score in fitness.tolist()]
+    return delta.new_tensor(weights) @ delta / len(weights)
