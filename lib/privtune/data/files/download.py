@@ -14,11 +14,14 @@ with warnings.catch_warnings(action="ignore"):  # in a notebook it asks for widg
 
 @dataclass(frozen=True)
 class Remote:
-    """A file to download: its name on disk, its address and its checksum: a SHA-256, or "md5:" and an MD5."""
+    """A file to download: its name on disk, its address and its checksum: a SHA-256, or "md5:" and an MD5.
+
+    The checksum is None only where the address pins a commit.
+    """
 
     name: str
     url: str
-    checksum: str
+    checksum: str | None
 
 
 class _WebPage(Exception):
