@@ -1,7 +1,7 @@
-"""The audit's three adversaries. All see whitened embeddings, in which no direction is louder than another."""
+"""The audit's three standing adversaries. All see whitened embeddings, in which no direction is louder than another."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -14,17 +14,22 @@ from privtune.models.training import fit, predict, seeded
 
 Guesser = Callable[[np.ndarray], np.ndarray]
 _ROWS_PER_DIRECTION = 4
+_BINS = 255
 
 
 def guesses(known: np.ndarray, labels: np.ndarray, unseen: np.ndarray, seed: int) -> dict[str, np.ndarray]:
     """Each adversary's guesses for the `unseen` embeddings, after it has learnt from the `known` ones."""
+    return dict(in_turn(known, labels, unseen, seed))
+
+
+def in_turn(known: np.ndarray, labels: np.ndarray, unseen: np.ndarray, seed: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Each adversary's name and guesses, as it finishes."""
     whiten = whitener(known)
     z, asked = whiten(known), whiten(unseen)
-    return {
-        "probe": probe(z, labels)(asked),
-        "MLP": perceptron(z, labels, seed)(asked),
-        "trees": trees(z, labels, seed)(asked),
-    }
+    del known, unseen
+    yield "probe", probe(z, labels)(asked)
+    yield "MLP", perceptron(z, labels, seed)(asked)
+    yield "trees", trees(z, labels, seed)(asked)
 
 
 def whitener(x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
@@ -35,7 +40,8 @@ def whitener(x: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     x = x.astype(np.float64)
     mean, deviation = x.mean(axis=0), x.std(axis=0)
     scale = 1 / np.where(deviation > 1e-12 * np.abs(mean), deviation, np.inf)
-    x = (x - mean) * scale
+    x -= mean
+    x *= scale
     if len(x) >= x.shape[1]:
         variances, directions = np.linalg.eigh(x.T @ x / len(x))
         variances, directions = variances[::-1], directions[:, ::-1]
@@ -99,21 +105,41 @@ def trees(z: np.ndarray, labels: np.ndarray, seed: int) -> Guesser:
     Trees cut along axes, so on the embedding's own they would depend on its rotation. Half the rows pick the
     directions and the other half grow the trees, which would otherwise trust directions that are only noise.
     """
-    from sklearn.ensemble import HistGradientBoostingClassifier
-
     order = np.argsort(labels, kind="stable")
     picking, growing = order[::2], order[1::2]
     directions = _telling_directions(z[picking], labels[picking])
+    guess = boosted(z[growing] @ directions, labels[growing], 8, seed)
+    return lambda rows: guess(rows @ directions)
+
+
+def boosted(x: np.ndarray, labels: np.ndarray, leaves: int, seed: int) -> Guesser:
+    """Class-weighted boosted trees, on columns that are binned here: scikit-learn bins weighted rows very slowly."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
+    from sklearn.utils.class_weight import compute_sample_weight
+
+    weights = compute_sample_weight("balanced", labels)
+    edges = [_bin_edges(column, weights) for column in x.T.astype(np.float64)]
+
+    def binned(rows: np.ndarray) -> np.ndarray:
+        return np.stack([np.searchsorted(each, column) for each, column in zip(edges, rows.T, strict=True)], axis=1)
+
     model = HistGradientBoostingClassifier(
-        max_iter=60,
-        max_leaf_nodes=8,
-        l2_regularization=1.0,
-        early_stopping=False,
-        class_weight="balanced",
-        random_state=seed,
+        max_iter=60, max_leaf_nodes=leaves, l2_regularization=1.0, early_stopping=False, random_state=seed
     )
-    model.fit(z[growing] @ directions, labels[growing])
-    return lambda rows: model.predict(rows @ directions)
+    model.fit(binned(x), labels, weights)
+    return lambda rows: model.predict(binned(rows))
+
+
+def _bin_edges(column: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Weighted percentiles, or the midpoints of a few distinct values."""
+    if len(distinct := np.unique(column)) <= _BINS:
+        return (distinct[:-1] + distinct[1:]) / 2
+    order = np.argsort(column)
+    column, below = column[order], np.cumsum(weights[order])
+    ranks = np.linspace(0, 100, _BINS + 1)[1:-1] / 100 * below[-1]
+    at = np.searchsorted(below, ranks)
+    tied = below[at] - ranks <= np.finfo(float).eps
+    return np.unique((column[at] + column[at + tied]) / 2)
 
 
 def _class_means(z: np.ndarray, labels: np.ndarray) -> np.ndarray:
