@@ -1,5 +1,6 @@
 """`privtune audit`, on files as people save them."""
 
+import base64
 import gzip
 import io
 import json
@@ -16,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from pyarrow import parquet
+from safetensors.numpy import save
 from typer.testing import CliRunner
 
 from privtune.audit_command import audit_file
@@ -23,6 +25,7 @@ from privtune.data.files.embeddings import read_embeddings
 from privtune.data.files.numbers import decimal_mark, to_numbers
 from privtune.data.files.tables import TEXT
 from privtune.errors import InputError
+from privtune.leakage import panel
 
 ROWS = 40
 X = np.random.default_rng(0).normal(size=(ROWS, 3)).round(4)
@@ -51,7 +54,29 @@ def read(tmp_path):
     return saved_and_read
 
 
+def printed(form):
+    return VECTORS.assign(e=[form(vector) for vector in X.tolist()], score=X[::-1, 0]).to_csv(index=False)
+
+
+def joined(mark, entry="{}"):
+    return lambda vector: mark.join(map(entry.format, vector))
+
+
+RECORDS = VECTORS.assign(e=X.tolist(), score=X[::-1, 0])
 FORMS = {
+    "NumPy's scalars": printed(lambda v: repr(list(np.array(v)))),
+    "NumPy's repr": printed(lambda v: repr(np.array(v, np.float32))),
+    "a tensor": printed(lambda v: f"tensor([{v}], device='cuda:0', grad_fn=<MeanBackward1>)"),
+    "TensorFlow's": printed(lambda v: f"tf.Tensor({np.array(v)}, shape=(3,), dtype=float32)"),
+    "PostgreSQL's": printed(lambda v: "{" + joined(",")(v) + "}"),
+    "a tuple": printed(tuple),
+    "R's": printed(lambda v: f"c{tuple(v)}"),
+    "bare commas": printed(joined(",")),
+    "bare spaces": printed(joined(" ", "{:e}")),
+    "bare, decimal commas": printed(lambda v: joined(";")(v).replace(".", ",")),
+    "a tensor a column": FRAME.assign(**{f"e{i}": [f"tensor({n})" for n in X[:, i]] for i in range(3)}).to_csv(),
+    "JSON Lines": RECORDS.to_json(orient="records", lines=True).replace("\n", "\r\n\r\n"),
+    "a JSON array": RECORDS.to_json(orient="records", indent=2).encode("utf-16"),
     "plain": CSV,
     "pandas index": FRAME.to_csv(),
     "tabs, UTF-16": FRAME.to_csv(sep="\t").encode("utf-16"),
@@ -132,7 +157,26 @@ def changed(column, value):
     return frame
 
 
+def beside(cells, name="z"):
+    return FRAME[["group", "task"]].assign(**{name: cells}, x1=X[:, 0], x2=X[:, 1])
+
+
 FAULTS = {
+    "'z' could not be read.*AAAA.*is x1, x2": beside(
+        [base64.b64encode(bytes(60) + v.tobytes()).decode() for v in X]
+    ).to_csv(),
+    "'faceVec' could not be read": beside([v.tobytes().hex() for v in X], "faceVec").to_csv(),
+    "'z' could not be read.*0:": beside([dict(enumerate(v)) for v in X.tolist()]).to_csv(),
+    "'z' could not be read.*different lengths": beside([X[: 1 + n % 3, 0].tolist() for n in range(ROWS)]).to_csv(),
+    "'z' could not be read.*neither numbers nor text": beside([b"\xff" + v.tobytes() for v in X]).to_parquet(),
+    "'z' could not be read.*pickled": npz(z=X.astype(object), score=X[:, 0], group=GROUP, task=TASK),
+    "'z' could not be read.*3 rows": npz(z=X.T, score=X[:, 0], group=GROUP, task=TASK),
+    "several series.*codes, umap": npz(codes=(X * 9).astype(np.int8), umap=X[:, :2], group=GROUP, task=TASK),
+    "short vector, 'place'": FRAME.set_axis([*"abc", "group", "task"], axis=1).assign(place="1.5, 2.5").to_csv(),
+    "line 3: not a whole JSON": '{"e": [1, 2]}\n\n{"e": [1, ',
+    "not closed": RECORDS.to_json(orient="records")[:-1],
+    "value .'NA'.*--missing": changed("group", "NA").to_csv(),
+    "cut short or damaged .*header": save({"e": X})[:-9],
     "line 4: column 'e1' has a missing value": changed("e1", None).to_csv(),
     "line 2: column 'e1' has a missing value": FRAME.assign(e1=None).to_csv(),
     "line 4: column 'e1' has '#DIV/0!'": changed("e1", "#DIV/0!").to_csv(),
@@ -211,6 +255,12 @@ def test_a_file_that_is_or_unpacks_past_the_limit_is_refused(read, make):
         read(make(), megabytes=1)
 
 
+@pytest.fixture(autouse=True)
+def no_training(monkeypatch):
+    """The MLP is most of an audit's time, and has its own tests."""
+    monkeypatch.setattr(panel, "perceptron", lambda z, labels, seed: panel.probe(z, labels))
+
+
 def command(path, *options):
     (app := typer.Typer()).command()(audit_file)
     return CliRunner().invoke(app, [str(path), "--private", "group", *map(str, options)], catch_exceptions=False).stdout
@@ -221,7 +271,7 @@ def test_the_verdict_on_a_planted_leak_and_on_none(tmp_path):
     frame = pd.DataFrame(rng.normal(size=(200, 3))).add_prefix("e").assign(group=group, task=np.arange(200) % 2)
     frame.to_csv(tmp_path / "none.csv")
     printed = command(tmp_path / "none.csv", "--main", "task")
-    assert printed.startswith("No leak") and "3 column(s): e0, e1, e2" in printed and "an index or id" in printed
+    assert printed.startswith("Too few") and "3 column(s): e0, e1, e2" in printed and "an index or id" in printed
     frame.assign(e1=frame.e1 + 6 * group).to_csv(tmp_path / "leak.csv")
     found = json.loads(command(tmp_path / "leak.csv", "--main", "task", "--json", "--plot", tmp_path / "new" / "a.png"))
     assert found["interval"][0] <= found["risk"] <= found["interval"][1] and found["risk"] > 0.45
@@ -232,9 +282,11 @@ def test_the_verdict_on_a_planted_leak_and_on_none(tmp_path):
 
 def test_subjects_keep_a_known_face_from_passing_for_a_leak(tmp_path):
     person = np.arange(400) // 8
-    np.savez(tmp_path / "a.npz", e=np.random.default_rng(0).normal(size=(50, 20))[person], group=person % 2, who=person)
+    rng = np.random.default_rng(0)
+    faces = rng.normal(size=(50, 40))[person] + rng.normal(0, 0.01, (400, 40))
+    np.savez(tmp_path / "a.npz", e=faces, group=person % 2, who=person)
     assert json.loads(command(tmp_path / "a.npz", "--json"))["risk"] > 0.4
-    assert command(tmp_path / "a.npz", "--subjects", "who").startswith("No leak")
+    assert command(tmp_path / "a.npz", "--subjects", "who").startswith("Too few rows")
 
 
 @pytest.mark.parametrize(
@@ -257,3 +309,82 @@ def test_a_windows_byte_far_down_or_in_a_joined_file_is_read(read):
     plain = FRAME.assign(group="a").to_csv(index=False)
     assert read(((plain * 60) + CSV).encode("cp1252")).private[-1] == "é"
     assert set(read(CSV.encode() + CSV.encode("cp1252")).private) == {"a b", "é"}
+
+
+def test_missing_replaces_the_marks(read):
+    text = FRAME.assign(group=["NA", "none"] * 20).to_csv()
+    assert set(read(text, missing=[""]).private) == {"na", "none"}
+    with pytest.raises(InputError, match=r"line 3.*'none'"):
+        read(text, missing=["None"])
+    with pytest.raises(InputError, match="line 4: column 'e1' has a missing value"):
+        read(changed("e1", -999).to_csv(), missing=["-999"])
+
+
+def test_a_label_may_look_like_a_vector_and_a_field_may_be_nested(read):
+    assert set(read(FRAME.assign(group=["(20, 30]", "[30, 40)"] * 20).to_csv()).private) == {"(20, 30]", "[30, 40)"}
+    text = "\n".join(json.dumps({"values": v, "meta": {"group": g}}) for v, g in zip(X.tolist(), GROUP, strict=True))
+    assert read(text, "meta.group", None).private.tolist() == GROUP.tolist()
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+LABELS = FRAME[["group", "task"]].assign(id=[f"p{n}" for n in range(ROWS)])
+BARE = FRAME[["e0", "e1", "e2"]]
+ALONE = {
+    "npy": npy(X),
+    "safetensors": save({"e": X, "input_ids": np.ones((ROWS, 9), int)}),
+    "no header": BARE.to_csv(sep="\t", header=False, index=False),
+    "no header, spaces": BARE.to_csv(sep=" ", header=False, index=False),
+    "no header, decimal commas": BARE.to_csv(sep=";", decimal=",", header=False, index=False),
+    "decimal commas": "Embeddings\n" + BARE.to_csv(sep=";", decimal=",", index=False),
+    "lists": "\n".join(map(str, X.tolist())),
+}
+
+
+@pytest.mark.parametrize("form", ALONE)
+def test_labels_from_a_second_file_in_order(read, tmp_path, form):
+    LABELS.to_csv(labels := tmp_path / "labels.csv", index=False)
+    found = read(ALONE[form], labels=labels)
+    np.testing.assert_array_equal(found.x, X)
+    assert found.private.tolist() == GROUP.tolist() and isinstance(found.x, np.memmap) == (form == "npy")
+    LABELS[1:].to_csv(labels, index=False)
+    with pytest.raises(InputError, match="39 of 'group' for 40 rows"):
+        read(ALONE[form], labels=labels)
+
+
+def test_labels_matched_by_a_key(read, tmp_path):
+    text, labels = BARE.assign(id=LABELS.id).to_csv(index=False), tmp_path / "labels.csv"
+    pd.concat([LABELS[::-1], LABELS[:2], LABELS[:1].assign(id="other", group=None)]).to_csv(labels, index=False)
+    assert read(text, labels=labels, key="id").private.tolist() == GROUP.tolist()
+    for frame, key, cause in [
+        (LABELS[::-1], None, "Match them with --key 'id'"),
+        (LABELS[1:], "id", "line 2: the id 'p0' is not in"),
+        (pd.concat([LABELS, LABELS[:1].assign(group="c")]), "id", "line 42: the id 'p0' comes again"),
+    ]:
+        frame.to_csv(labels, index=False)
+        with pytest.raises(InputError, match=cause):
+            read(text, labels=labels, key=key)
+
+
+def test_a_npy_file_has_no_size_limit_and_is_not_unpickled(read, tmp_path):
+    np.save(labels := tmp_path / "y.npy", GROUP)
+    assert read(npy(np.zeros((ROWS, 4000))), main=None, labels=labels, megabytes=1).private.tolist() == GROUP.tolist()
+    with pytest.raises(InputError, match="pickled"):
+        read(npy(X.astype(object)), main=None, labels=labels)
+
+
+def test_several_private_columns(tmp_path):
+    FRAME.assign(e0=FRAME.e0 + 9 * TASK, group=TASK).to_csv(path := tmp_path / "a.csv")
+    FRAME.assign(age=GROUP)[["age"]].to_csv(labels := tmp_path / "b.csv", index=False)
+    options = ["--private", "age,task", "--labels", labels, "--json", "--plot", tmp_path / "a.svg"]
+    found = json.loads(command(path, *options))["attributes"]
+    assert {name: each["outcome"] for name, each in found.items()} == {
+        "group": "leak",
+        "age": "too few rows",
+        "task": "leak",
+    }
+    assert found["age"]["classes"] == {"a b": 20, "é": 20} and found["task"]["class_risks"]["1"]["recall"] == 1
+    assert "age: too few rows" in (tmp_path / "a.svg").read_text()

@@ -3,23 +3,32 @@
 import io
 import json
 import sys
-from collections import Counter
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
+from privtune.checks import whole
 from privtune.data.files.embeddings import MAX_MEGABYTES, explained, listed, read_embeddings
+from privtune.data.files.numbers import MISSING
 from privtune.errors import InputError
 from privtune.files import write_atomically
-from privtune.leakage.auditing import Report, audit
+from privtune.leakage.audit_inputs import MIB
+from privtune.leakage.auditing import MEMORY, Report, Reports, audit
 
 _PICTURES = (".png", ".pdf", ".svg")
+_FIELDS = (
+    *("risk", "interval", "floor", "rows", "adversary", "verdict"),
+    *("outcome", "bound", "detectable", "exposed", "audited", "notes"),
+)
 
 
 def audit_file(
-    file: Annotated[Path, typer.Argument(help="CSV, TSV, Parquet or NPZ, with embeddings and their labels.")],
-    private: Annotated[str, typer.Option(help="The column that the embeddings should not reveal.")],
+    file: Annotated[
+        Path, typer.Argument(help="The embeddings: CSV, TSV, JSON Lines, Parquet, NPY, NPZ or safetensors.")
+    ],
+    private: Annotated[list[str], typer.Option(help="The column that should stay hidden, or several: race,age.")],
     main: Annotated[str | None, typer.Option(help="The column of the main task's labels, for the floor.")] = None,
     subjects: Annotated[str | None, typer.Option(help="The column of ids, if one person has several rows.")] = None,
     columns: Annotated[
@@ -29,56 +38,63 @@ def audit_file(
     plot: Annotated[Path | None, typer.Option(help="Draw the verdict in this PNG, PDF or SVG file.")] = None,
     seed: Annotated[int, typer.Option(help="Another split of the rows, and other adversaries.")] = 0,
     max_mb: Annotated[int, typer.Option(help="The most megabytes to read, on disk or unpacked.")] = MAX_MEGABYTES,
+    labels: Annotated[Path | None, typer.Option(help="A second file, with the labels in the same order.")] = None,
+    key: Annotated[str | None, typer.Option(help="With --labels: match the rows by this column of both.")] = None,
+    missing: Annotated[
+        str | None,
+        typer.Option(help="The marks of a missing value, such as '?,-9', or '' for none. Default: NA and the like."),
+    ] = None,
+    memory: Annotated[int, typer.Option(help="The MiB that the audit may use. Past it, rows are sampled.")] = MEMORY
+    // MIB,
 ) -> None:
-    """Measure how much the embeddings in FILE reveal of a private attribute."""
+    """Measure how much the embeddings in FILE reveal of private attributes."""
     if plot and plot.suffix.lower() not in _PICTURES:
         raise InputError(f"--plot needs a file name that ends in {', '.join(_PICTURES)}, not '{plot}'.")
-    patterns = [pattern.strip() for pattern in (columns or "").split(",") if pattern.strip()]
-    table = read_embeddings(file, private, main, subjects, columns=patterns, megabytes=max_mb)
-    report = audit(table.x, table.private, table.main, subjects=table.subjects, seed=seed)
-    classes, verdict = dict(sorted(Counter(table.private).items())), _verdict(report, private, main)
+    cap = whole("--memory", memory) * MIB
+    table = read_embeddings(
+        file,
+        private,
+        main,
+        subjects,
+        columns=[pattern.strip() for pattern in (columns or "").split(",") if pattern.strip()],
+        megabytes=max_mb,
+        labels=labels,
+        key=key,
+        missing=MISSING if missing is None else missing.split(","),
+    )
+    found = audit(table.x, table.attributes, table.main, subjects=table.subjects, seed=seed, memory=cap)
+    reports = Reports({name: replace(report, main=main) for name, report in found.items()})
+    only = next(iter(reports.values())) if len(reports) == 1 else None
     if as_json:
-        measured = {name: getattr(report, name) for name in ("risk", "interval", "floor", "rows", "adversary")}
-        read = {"classes": classes, "columns": table.columns, "left_out": table.left_out}
-        print(json.dumps(measured | {"verdict": verdict} | read))
+        measured = _plain(only) if only else {"attributes": {name: _plain(each) for name, each in reports.items()}}
+        print(json.dumps(measured | {"columns": table.columns, "left_out": table.left_out}))
     else:
-        low, high = report.interval
-        lines = {
-            "risk": f"{report.risk:.3f} (95% interval {low:.3f} to {high:.3f}), found by the {report.adversary}; "
-            f"0 is chance and {1 - 1 / len(classes):.3f} is certainty",
-            "floor": "" if report.floor is None else f"{report.floor:.3f}, from '{main}' alone",
-            "rows": f"{report.rows:,}: {listed([f'{name} ({count:,})' for name, count in classes.items()])}",
+        read = {
             "embedding": f"{len(table.columns):,} column(s): {listed(table.columns)}",
             "left out": explained(table.left_out),
         }
-        shown = "\n".join([verdict, *(f"  {name:<11}{text}" for name, text in lines.items() if text)])
+        shown = "\n".join([str(reports), *(f"  {name:<11}{text}" for name, text in read.items() if text)])
         encoding = sys.stdout.encoding or "utf-8"  # which may lack the labels' letters
         print(shown.encode(encoding, "backslashreplace").decode(encoding))
     if plot:
-        _draw(report, private, plot.expanduser())
+        _draw(only or reports, plot.expanduser())
 
 
-def _verdict(report: Report, private: str, main: str | None) -> str:
-    low, high = report.interval
-    if low <= 0:
-        return (
-            f"No leak of '{private}' was found: a risk of up to {high:.2f} is possible, and more for other adversaries."
-        )
-    if report.floor is None:
-        return f"The embeddings reveal '{private}'."
-    more = "more than" if low > report.floor else "but not clearly more than"
-    return f"The embeddings reveal '{private}', {more} '{main}' alone does."
+def _plain(report: Report) -> dict[str, Any]:
+    classes = report.classes.set_index("label").sort_index()
+    return {name: getattr(report, name) for name in _FIELDS} | {
+        "classes": classes.rows.to_dict(),
+        "class_risks": classes.drop(columns="rows").to_dict("index"),
+    }
 
 
-def _draw(report: Report, private: str, path: Path) -> None:
-    from matplotlib.figure import Figure
+def _draw(found: Report | Reports, path: Path) -> None:
+    import matplotlib.pyplot as plt
 
-    from privtune.lab.audit_figure import draw_report
     from privtune.lab.figures import use_style
 
     use_style()
-    figure, content = Figure(figsize=(5.5, 3.2)), io.BytesIO()
-    draw_report(ax := figure.subplots(), report)
-    ax.set_title(f"What the embeddings reveal of {private} ({report.rows:,} rows)", parse_math=False)
+    figure, content = cast(plt.Figure, found.plot().figure), io.BytesIO()
     figure.savefig(content, format=path.suffix[1:].lower(), bbox_inches="tight")
+    plt.close(figure)
     write_atomically(path, content.getvalue())
