@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import uuid
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +41,6 @@ class Entry:
         ):
             raise ValueError
 
-    @cached_property
-    def text(self) -> str:
-        return json.dumps({name: value for name, value in vars(self).items() if value is not None})
-
 
 class Ledger:
     """Entries are only ever added, each under a random name of its own.
@@ -54,6 +52,7 @@ class Ledger:
         self.entries: dict[str, Entry] = {}
         self.requests: dict[str, Entry] = {}
         self.queries, self.bits, self.rho = 0, 0.0, 0.0
+        self._lines: list[str] = []  # the entries as they are written, so that each is encoded once
         self._written: bytes | None = None
 
     def add(self, entry: Entry, name: str | None = None) -> None:
@@ -88,14 +87,23 @@ class Ledger:
                 self.add(entry, name)
 
     def write(self, path: Path) -> None:
-        lines = ",\n".join(f"{json.dumps(name)}: {entry.text}" for name, entry in self.entries.items())
+        for name, entry in islice(self.entries.items(), len(self._lines), None):
+            fields = {field: value for field, value in vars(entry).items() if value is not None}
+            self._lines.append(f"{json.dumps(name)}: {json.dumps(fields)}")
+        lines = ",\n".join(self._lines)
         self._written = f'{{"format": {LEDGER_FORMAT}, "entries": {{\n{lines}\n}}}}\n'.encode()
         write_atomically(path, self._written, durable=True)
 
 
 def locked(path: Path) -> FileLock:
     """Keeps other processes from a ledger between its reading and its writing. One thread may take it twice."""
-    return FileLock(f"{path.resolve()}.lock", is_singleton=True)
+    return _lock(f"{path.resolve()}.lock", os.getpid())
+
+
+@lru_cache(maxsize=16)
+def _lock(name: str, process: int) -> FileLock:
+    """Kept, because making one takes longer than taking it. A forked process makes its own."""
+    return FileLock(name, is_singleton=True)
 
 
 def bits_per_score(metric: Any, rows: int, digits: int | None) -> float:

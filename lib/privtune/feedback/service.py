@@ -1,5 +1,6 @@
 """A data holder behind HTTP. FastAPI and uvicorn load only when one is served."""
 
+import asyncio
 import hmac
 import ipaddress
 import socket
@@ -145,7 +146,7 @@ def _application(holder: DataHolder, ledger: Path, authorization: bytes, max_byt
                 return refusal(413, too_large(max_bytes))
         try:
             work = (scores, bytes(body)) if request.method == "POST" else (status,)
-            return await fastapi.concurrency.run_in_threadpool(*work)
+            return await asyncio.to_thread(*work)
         except InputError as error:
             return refusal(400, error)
 
