@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
 import privtune as pt
 from privtune.leakage.pareto import pareto_front
@@ -137,6 +138,7 @@ def test_a_bug_in_the_objective_stops_the_search_and_loses_nothing(tmp_path):
         ({"objective": lambda *_: {"loss": 1}}, "a number for each of"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:No trial has reached")
 def test_bad_input_leaves_the_journal_alone(tmp_path, change, message):
     settings = {"objective": bowl, "space": SPACE, "trials": 2, "journal": tmp_path / "j"}
     pt.pareto_search(**settings)
@@ -150,3 +152,38 @@ def test_another_file_is_not_taken_for_a_journal(tmp_path):
     (tmp_path / "notes").write_text("my notes")
     with pytest.raises(pt.InputError, match="not a search's journal"):
         pt.pareto_search(bowl, SPACE, trials=2, journal=tmp_path / "notes")
+
+
+def test_an_empty_front_is_said_aloud_and_has_nothing_to_pick():
+    with pytest.warns(UserWarning, match="No trial has reached the full budget of 120"):
+        study = pt.pareto_search(bowl, SPACE, trials=3)
+    with pytest.raises(pt.InputError, match="Run more trials"):
+        study.pick()
+
+
+@pytest.mark.filterwarnings("ignore:No trial has reached")
+@pytest.mark.parametrize(("budgets", "eta"), [((1, 243), 3), ((1, 1000), 10), ((0.1, 0.3), 3), ((4, 4), 3)])
+def test_a_ratio_that_is_a_power_starts_at_the_least_budget(budgets, eta):
+    assert pt.pareto_search(bowl, SPACE, 1, budgets, eta=eta).trials.budget[0] == pytest.approx(budgets[0])
+
+
+@pytest.mark.filterwarnings("ignore:No trial has reached")
+def test_a_journal_that_began_a_rung_higher_goes_on_from_there(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("privtune.leakage.pareto._least", lambda budget, *_: budget)
+        pt.pareto_search(bowl, SPACE, 1, (1, 243), journal=tmp_path / "journal")
+    assert pt.pareto_search(bowl, SPACE, 2, (1, 243), journal=tmp_path / "journal").trials.budget.tolist() == [3, 3]
+
+
+def test_a_study_picks_by_its_rule_and_plots_itself():
+    costs = {"a": (0.12, 0.3), "b": (0.13, 0.2), "c": (0.2, 0.05), "d": (0.3, 0.3)}
+    study = pt.pareto_search(lambda config, _: costs[config["name"]], {"name": list(costs)}, 4, budgets=(1, 1))
+    picks = [study.pick(0), study.pick(), study.pick(1), study.pick(at_most={"risk": 0.1})]
+    assert [pick.configuration for pick in picks] == [{"name": name} for name in "abcc"]
+    assert picks[1].costs == {"error": 0.13, "risk": 0.2}
+    assert picks[1].rule == "the least risk within 0.01 of the least error"
+    with pytest.raises(pt.InputError, match=r"the least is 0\.05"):
+        study.pick(at_most={"risk": 0.01})
+    ax = study.plot(Figure().subplots(), picks[1])
+    assert ax.lines[0].get_xydata().tolist() == [list(costs[name]) for name in "abc"]
+    assert ax.collections[1].get_offsets().tolist() == [[0.13, 0.2]]

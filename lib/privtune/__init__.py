@@ -18,6 +18,7 @@ from privtune.feedback.search import Search
 from privtune.feedback.service import serve
 from privtune.feedback.tuning import Run, tune
 from privtune.leakage.auditing import Report, audit
+from privtune.leakage.layers import embed
 from privtune.leakage.pareto import Study, pareto_search
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "audit",
     "baselines",
     "calibrate",
+    "embed",
     "learn_directions",
     "pareto_search",
     "read_reply",

@@ -3,9 +3,9 @@
 import json
 import math
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,21 +17,10 @@ from tqdm import trange
 from privtune.checks import positive, whole
 from privtune.errors import InputError, SearchFailed, TrialFailed
 from privtune.leakage.journal import Journal
+from privtune.leakage.study import Study
 
 Objective = Callable[[dict[str, Any], Any], Any]
 _OWN_COLUMNS = ("trial", "configuration", "budget", "origin", "status")
-
-
-@dataclass(frozen=True)
-class Study:
-    """`trials` has a row for each trial: its configuration's number, budget, origin, status, parameters and values.
-
-    `front` has the usable trials at the full budget that no other beats, in order of the first objective.
-    """
-
-    trials: pd.DataFrame
-    front: pd.DataFrame
-    configurations: list[dict[str, Any]]
 
 
 def pareto_search(
@@ -66,7 +55,7 @@ def pareto_search(
         from privtune.leakage.optimiser import Optimiser  # a finished search is read without SMAC
 
         with tempfile.TemporaryDirectory() as scratch:
-            optimiser = Optimiser(space, objectives, limits, eta, seed, Path(scratch))
+            optimiser = Optimiser(space, objectives, [_least(limits[0], eta, log), limits[1]], eta, seed, Path(scratch))
             for number in trange(
                 trials, desc="searching", unit="trial", delay=20, mininterval=5, leave=False, position=0
             ):
@@ -91,6 +80,14 @@ def pareto_front(costs: np.ndarray) -> np.ndarray:
     others, own = costs[None], costs[:, None]
     beaten: np.ndarray = np.all(others <= own, axis=2) & np.any(others < own, axis=2)
     return ~np.any(beaten, axis=1)
+
+
+def _least(budget: float, eta: int, log: Journal) -> float:
+    """Just under the least budget, since SMAC rounds log(243) / log(3) down to 4 and would lose a rung.
+
+    A journal that began without that rung goes on without it.
+    """
+    return budget if log.trials and math.isclose(log.trials[0]["budget"], eta * budget) else budget * (1 - 1e-9)
 
 
 def _as_space(space: Any) -> Any:
@@ -180,4 +177,8 @@ def _study(trials: list[dict[str, Any]], parameters: list[str], objectives: list
     table = pd.DataFrame(rows)
     finished = table[(table.status == "ok") & np.isclose(table.budget, full)]
     front = finished[pareto_front(finished[objectives].to_numpy())].sort_values(objectives)
-    return Study(table, front, configurations)
+    if front.empty:
+        reached = np.isclose(table.budget, full).any()
+        cause = "Every trial at the full budget failed" if reached else "No trial has reached the full budget"
+        warnings.warn(f"{cause} of {full:g}, so the front is empty. Run more than {len(table)} trials.", stacklevel=3)
+    return Study(table, front, configurations, tuple(objectives))

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from privtune.leakage.defences.base import Defence, Examples, descend
+from privtune.leakage.defences.base import Defence, Examples, descend, trainable
+from privtune.leakage.defences.examples import private_classes
 from privtune.leakage.training import Network, class_weights
 from privtune.models.gradients import Gradients
 from privtune.models.heads import head
@@ -26,7 +27,7 @@ class ARL(Defence):
     epochs: int = 3
 
     def apply(self, network: Network, examples: Examples, hidden: int, seed: int) -> Network:
-        network, weights = copy.deepcopy(network), class_weights(examples.private)
+        network, weights = copy.deepcopy(network), class_weights(private_classes(examples, len(examples.main)))
         width = network.embed(examples.images[:2]).shape[1]
         with seeded(seed):
             # Normalised, so that the network cannot win by changing its embedding's scale.
@@ -45,7 +46,7 @@ class ARL(Defence):
                 own = functional.cross_entropy(network.head(embeddings, labels), labels)
                 return own - self.weight * hidden_well, embeddings
 
-            move = Gradients(networks_loss, network.parameters())
+            move = Gradients(networks_loss, trainable(network))
             reply = Gradients(adversarys_loss, adversary.parameters())
 
             def one_round(index: Tensor) -> None:

@@ -1,12 +1,16 @@
 """DL: PFRNet (Bortolato et al., 2020), an autoencoder that sets the private attribute aside."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from privtune.leakage.defences.base import Centre, Examples, Filter, descend
+from privtune.checks import whole
+from privtune.errors import InputError
+from privtune.leakage.defences.base import Centre, Filter, descend
+from privtune.leakage.defences.examples import private_classes, to_fit
 from privtune.models.gradients import Gradients
 
 _BATCH = 500  # a batch must show the moments of every class
@@ -24,15 +28,23 @@ class DL(Filter):
     aside: float = 0.05
     epochs: int = 30
 
-    def fit(self, embeddings: Tensor, examples: Examples) -> nn.Module:
+    def __post_init__(self) -> None:
+        whole("epochs", self.epochs, 0)
+        if not 0 <= self.aside < 1:
+            raise InputError(f"aside is a share of the width, so it must be from 0 to under 1, not {self.aside}.")
+
+    def fit(self, embeddings: Any, examples: Any = None) -> nn.Module:
+        embeddings = to_fit(embeddings)
         centre, width = Centre(embeddings), embeddings.shape[1]
-        x, members = centre(embeddings), functional.one_hot(examples.private).to(embeddings)
+        x, members = centre(embeddings), functional.one_hot(private_classes(examples, len(embeddings))).to(embeddings)
         held = max(1, round(self.aside * width))
+        if held >= width:
+            raise InputError(f"DL holds {held} of {width} value(s) back, which leaves none. Use a wider embedding.")
         # Without a fixed scale, a code could match its moments by shrinking, and hide nothing.
         released, secret = (
             nn.Sequential(_layers(width, size), nn.BatchNorm1d(size, affine=False)) for size in (width - held, held)
         )
-        model = nn.ModuleList([released, secret, decoder := _layers(width, width)]).to(x.device)
+        model = nn.ModuleList([released, secret, decoder := _layers(width, width)]).to(x)
 
         def loss(index: Tensor) -> Tensor:
             free, bound = released(x[index]), secret(x[index])

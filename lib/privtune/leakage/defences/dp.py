@@ -3,12 +3,16 @@
 The name is the paper's. Nothing bounds the sensitivity, so this gives no guarantee of differential privacy.
 """
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from privtune.leakage.defences.base import Examples, Filter
+from privtune.checks import positive, whole
+from privtune.leakage.defences.base import Filter, Sized
+from privtune.leakage.defences.examples import to_fit
 
 
 @dataclass(frozen=True)
@@ -22,21 +26,32 @@ class DP(Filter):
     components: int = 8
     spread: float | None = None
 
-    def fit(self, embeddings: Tensor, examples: Examples) -> nn.Module:
-        variances, directions = torch.linalg.eigh(embeddings.double().T.cov())
+    def __post_init__(self) -> None:
+        whole("components", self.components)
+        if self.epsilon != math.inf:
+            positive("epsilon", self.epsilon)
+        if self.spread is not None:
+            positive("spread", self.spread)
+
+    def fit(self, embeddings: Any, examples: Any = None) -> nn.Module:
+        embeddings = to_fit(embeddings)
+        variances, directions = torch.linalg.eigh(torch.atleast_2d(embeddings.double().T.cov()))
         gain = 1.0 if self.spread is None else self.spread / max(float(variances[-1]), 1e-24) ** 0.5
-        return _Laplace(embeddings.mean(dim=0), directions[:, -self.components :].float(), gain, 1 / self.epsilon)
+        return _Laplace(
+            embeddings.mean(dim=0), directions[:, -self.components :].to(embeddings), gain, 1 / self.epsilon
+        )
 
 
-class _Laplace(nn.Module):
+class _Laplace(Sized):
+    gain: Tensor
+    scale: Tensor
     mean: Tensor
     directions: Tensor
 
     def __init__(self, mean: Tensor, directions: Tensor, gain: float, scale: float) -> None:
-        super().__init__()
-        self.gain, self.scale = gain, scale
+        super().__init__(mean, gain=gain, scale=scale)
         self.register_buffer("mean", mean)
-        self.register_buffer("directions", directions)
+        self.register_buffer("directions", directions.contiguous())
 
     def forward(self, embeddings: Tensor) -> Tensor:
         components = self.gain * (embeddings - self.mean) @ self.directions

@@ -1,11 +1,14 @@
 """Noisy: Gaussian noise on every value of the embedding."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from privtune.leakage.defences.base import Centre, Examples, Filter
+from privtune.checks import positive
+from privtune.leakage.defences.base import Centre, Filter, Sized
+from privtune.leakage.defences.examples import to_fit
 
 
 @dataclass(frozen=True)
@@ -14,14 +17,17 @@ class Noisy(Filter):
 
     noise: float = 1.0
 
-    def fit(self, embeddings: Tensor, examples: Examples) -> nn.Module:
-        return _Gaussian(self.noise * float(Centre(embeddings).deviation))
+    def __post_init__(self) -> None:
+        if self.noise != 0:
+            positive("noise", self.noise)
+
+    def fit(self, embeddings: Any, examples: Any = None) -> nn.Module:
+        embeddings = to_fit(embeddings)
+        return _Gaussian(embeddings, deviation=self.noise * float(Centre(embeddings).deviation))
 
 
-class _Gaussian(nn.Module):
-    def __init__(self, deviation: float) -> None:
-        super().__init__()
-        self.deviation = deviation
+class _Gaussian(Sized):
+    deviation: Tensor
 
     def forward(self, embeddings: Tensor) -> Tensor:
         return embeddings + self.deviation * torch.randn_like(embeddings)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from privtune.leakage.defences.base import Defence, Examples, descend
+from privtune.leakage.defences.base import Defence, Examples, descend, trainable
 from privtune.leakage.training import Network
 from privtune.models.gradients import Gradients
 from privtune.models.training import seeded
@@ -28,7 +28,7 @@ class Siamese(Defence):
             return functional.cross_entropy(network.head(embeddings, labels), labels) + contrastive(embeddings, labels)
 
         with seeded(seed):
-            descend(network, Gradients(loss, network.parameters()), len(examples.main), self.rate, self.epochs)
+            descend(network, Gradients(loss, trainable(network)), len(examples.main), self.rate, self.epochs)
         return network
 
 
