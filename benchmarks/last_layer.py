@@ -94,7 +94,7 @@ def rows(settings: Settings) -> Iterator[Row]:
 
 
 def race(settings: Settings, logits: int) -> Iterator[Row]:
-    (keys, x, y), (queries, repeats) = problem(settings, logits), (100, 1) if settings.small else (1000, 7)
+    (keys, x, y), (queries, repeats) = problem(settings, logits), (100, 1) if settings.small else (1000, 5)
     with torch.no_grad():
         vectorised = on_features(keys.model[:-1](x), y, logits)
     rivals: dict[str, tuple[Callable[[], Tensor], float]] = {

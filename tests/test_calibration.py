@@ -1,5 +1,7 @@
 """A search works without tuning, or says that it did not."""
 
+import warnings
+
 import matplotlib.pyplot as plt
 import psutil
 import pytest
@@ -74,6 +76,15 @@ def test_the_same_gain_is_believed_on_many_rows_and_not_on_few():
     holder.rows = 5
     with pytest.warns(UserWarning, match="within the noise"):
         assert pt.tune(pt.PPS(keys, 0.2, step=0.06), holder, 100, check=True).end == run.end > run.start
+
+
+def test_private_scores_widen_the_noise():
+    keys, exact, _ = shifted(budget=100)
+    runs = []
+    for holder in (exact, shifted(budget=100, epsilon=0.1)[1]):
+        with warnings.catch_warnings(action="ignore"):
+            runs.append(pt.tune(pt.PPS(keys), holder, check=True))
+    assert runs[1].noise > 3 * runs[0].noise
 
 
 def test_a_run_plots_itself():

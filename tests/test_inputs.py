@@ -100,8 +100,9 @@ def test_tokens_that_cannot_be_read(text):
         ((torch.cat([ids, ids + 30]), torch.cat([y, y])), "model failed on inputs such as int64"),
         ((DatasetDict(test=forms(ids, mask, y)["Hugging Face Dataset"][0]),), "several splits"),
     ]:
-        with pytest.raises(pt.InputError, match=message):
-            scores(keys, *data)
+        for use in (scores, pt.baselines.opt):
+            with pytest.raises(pt.InputError, match=message):
+                use(keys, *data)
 
 
 @pytest.fixture
@@ -162,6 +163,8 @@ def test_frames_that_would_be_misread(table):
     frame = pd.DataFrame(x.numpy())
     with pytest.raises(pt.InputError, match=r"Column 'town'.*get_dummies"):
         scores(keys, frame.assign(town="Bath"), y)
+    with pytest.raises(pt.InputError, match="Pass the column"):
+        scores(keys, frame, y, groups="town")
     with pytest.warns(UserWarning, match="another order"):
         scores(keys, frame, pd.Series(y.numpy())[::-1])
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from privtune.devices import is_out_of_memory
 from privtune.errors import InputError, PrivtuneError
 
 Batch = Tensor | tuple[Any, ...] | dict[str, Any]
@@ -95,9 +96,9 @@ def explained(batch: Batch) -> Iterator[None]:
     """Turn what a model raises on `batch` into an InputError that describes the batch."""
     try:
         yield
-    except (PrivtuneError, torch.OutOfMemoryError):
-        raise
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if isinstance(error, PrivtuneError) or is_out_of_memory(error):
+            raise
         given = tree_map_only(Tensor, lambda t: f"{str(t.dtype).removeprefix('torch.')} {list(t.shape)}", batch)
         raise InputError(
             f"The model failed on inputs such as {given}, with {type(error).__name__}: {str(error).strip()}\n"

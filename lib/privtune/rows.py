@@ -62,6 +62,8 @@ class Rows:
 
     def column(self, values: Any, what: str) -> Tensor:
         """`values` as a new tensor of one entry a row. Text is numbered."""
+        if isinstance(values, str):
+            raise InputError(f"The {what} must be one for each row, not a name. Pass the column: x[{values!r}].")
         return self._aligned(coded(values, what)[0], values, what).clone()
 
     def inputs(self, index: slice | Tensor) -> Any:

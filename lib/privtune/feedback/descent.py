@@ -89,7 +89,7 @@ def _check_labels(loss: Loss, rows: Rows, outputs: Tensor) -> None:
         else:
             meant = (labels == labels.round()) & (labels >= 0) & (labels < width) | (labels == _IGNORED)
             needed = f"that is a class number from 0 to {width - 1}"
-        if labels.numel() != len(labels) or outputs.squeeze().ndim > 2 or not meant.all():
+        if labels.numel() != len(labels) or (width > 1 and outputs.ndim > 2) or not meant.all():
             found = f"such as {labels[~meant][0]:g}" if not meant.all() else f"of shape {list(labels.shape)}"
             raise InputError(
                 f"Cross-entropy on outputs of shape {list(outputs.shape[1:])} needs one label a row {needed}, not "

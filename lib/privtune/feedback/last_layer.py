@@ -9,21 +9,28 @@ class StackedLinear:
     """`layer` for many candidates at once. `slices` says where a candidate holds each key tensor, by its id."""
 
     def __init__(self, layer: nn.Linear, slices: dict[int, slice]) -> None:
-        self._width = layer.out_features
-        own = [layer.weight] if layer.bias is None else [layer.weight, layer.bias]
-        self._parts = [slices.get(id(each), each.detach().flatten()) for each in own]
+        self._width, self._has_bias = layer.out_features, layer.bias is not None
+        # The tensors that are not keys are put after each candidate. `_order` then picks out, class by class,
+        # the weights and the bias.
+        fixed, places, size = [], [], max(part.stop for part in slices.values())
+        for tensor in [layer.weight, layer.bias] if self._has_bias else [layer.weight]:
+            if (part := slices.get(id(tensor))) is None:
+                fixed.append(tensor.detach().flatten())
+                part = slice(size, size := size + tensor.numel())
+            places.append(torch.arange(part.start, part.stop, device=tensor.device).view(self._width, -1))
+        self._order, self._fixed = torch.cat(places, dim=1).flatten(), torch.cat(fixed) if fixed else None
 
     def columns(self, features: list[Tensor]) -> Tensor:
         """The layer's inputs with a column a row, as the product likes them, and a line of ones for the bias."""
         joined = torch.cat([part.T for part in features], dim=1)
-        return torch.cat([joined, torch.ones_like(joined[:1])]) if len(self._parts) == 2 else joined.contiguous()
+        return torch.cat([joined, torch.ones_like(joined[:1])]) if self._has_bias else joined.contiguous()
 
     def __call__(self, candidates: Tensor, columns: Tensor) -> Tensor:
         """Outputs [candidates, rows, classes], which lie class by class in memory."""
         count = candidates.shape[0]
-        parts = [candidates[:, part] if isinstance(part, slice) else part.expand(count, -1) for part in self._parts]
-        parts = [part.view(count, self._width, -1) for part in parts]
-        weights = (torch.cat(parts, dim=2) if len(parts) == 2 else parts[0]).flatten(0, 1)
+        if self._fixed is not None:
+            candidates = torch.cat([candidates, self._fixed.expand(count, -1)], dim=1)
+        weights = candidates.index_select(1, self._order).view(count * self._width, -1)
         return torch.mm(weights, columns).view(count, self._width, -1).transpose(1, 2)
 
 

@@ -1,5 +1,6 @@
 """Performance-guided Parameter Search: Algorithm 1 of the feedback paper and, with `weights`, Algorithm 3."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -57,8 +58,10 @@ def mirrored(delta: Tensor) -> Tensor:
 
 def ascent(delta: Tensor, fitness: Tensor, z_score: bool = True) -> Tensor:
     """The mean in Eq. 4: each perturbation, weighted by its score."""
-    deviation, mean = map(float, torch.std_mean(fitness, correction=0))
+    scores = fitness.tolist()  # on so few numbers, Python is quicker than torch
+    mean = math.fsum(scores) / len(scores)
+    deviation = math.hypot(*(score - mean for score in scores)) / math.sqrt(len(scores))
     if deviation <= 1e-12 * abs(mean):  # rounded scores are often all the same, and then point nowhere
         return torch.zeros_like(delta[0])
-    weights = [(score - mean) / deviation if z_score else score for score in fitness.tolist()]
+    weights = [(score - mean) / deviation if z_score else score for score in scores]
     return delta.new_tensor(weights) @ delta / len(weights)

@@ -95,7 +95,7 @@ def tune(
         return run
     # In one call, since private scores may compare only within one.
     start, end = search.combined(holder(torch.stack([origin, run.theta]))).tolist()
-    noise = _noise([scores for _, scores in batches], (start + end) / 2, getattr(holder, "rows", None))
+    noise = _noise([scores for _, scores in batches], (start + end) / 2, holder)
     if end - start <= noise and not flat:
         verdict = "is a loss" if end < start - noise else f"is within the noise of {noise:.2g}"
         warnings.warn(
@@ -120,7 +120,12 @@ def _warn_if_flat(batches: list[list[float]], share: float) -> bool:
     return flat >= share * len(batches)
 
 
-def _noise(batches: list[list[float]], score: float, rows: int | None) -> float:
-    """The deviation of scores within the last quarter's batches or, if larger, two standard errors of a share."""
-    spread = math.sqrt(statistics.fmean(map(statistics.pvariance, batches[len(batches) * 3 // 4 :])))
-    return max(spread, 2 * math.sqrt(score * (1 - score) / rows)) if rows and 0 < score < 1 else spread
+def _noise(batches: list[list[float]], score: float, holder: Holder) -> float:
+    """Two standard errors: of a late batch's mean or, if larger, of a share of the holder's rows."""
+    late = batches[len(batches) * 3 // 4 :]
+    private = getattr(holder, "epsilon", None) is not None  # then each of the two scores has noise of its own
+    variance = statistics.fmean(statistics.pvariance(each) * (2 if private else 1 / len(each)) for each in late)
+    rows = None if getattr(holder, "centred", False) else getattr(holder, "rows", None)
+    if rows and 0 < score < 1:
+        variance = max(variance, score * (1 - score) / rows)
+    return 2 * math.sqrt(variance)

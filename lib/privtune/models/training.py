@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from tqdm import trange
 
-from privtune.inputs import call, main_output, on_device, tensors
+from privtune.inputs import call, explained, main_output, on_device, tensors
 from privtune.models.backward import backward
 from privtune.models.gradients import mixed_precision
 from privtune.rows import as_rows, batches
@@ -73,10 +73,15 @@ def fit(
                 optimizer.zero_grad()
                 of_images = device.type == "cuda" and any(tensor.ndim == 4 for tensor in tensors(inputs))
                 with mixed_precision(device) if of_images else nullcontext():
-                    value = loss(call(model, augment(inputs) if augment else inputs), rows.y[index])
+                    value = loss(_run(model, augment(inputs) if augment else inputs), rows.y[index])
                 backward(value)
                 optimizer.step()
                 schedule.step()
+
+
+def _run(model: nn.Module, inputs: Any) -> Any:
+    with explained(inputs):
+        return call(model, inputs)
 
 
 def flip_and_shift(images: Tensor, shift: int = 2) -> Tensor:
@@ -95,4 +100,4 @@ def predict(model: nn.Module, x: Any, batch_size: int = 200) -> Tensor:
     """The outputs of `model`, in whichever mode it is in, for every row of `x`."""
     rows, device = as_rows(x, None, model, labelled=False), next(model.parameters()).device
     parts = (on_device(rows.inputs(part), device) for part in batches(len(rows), batch_size))
-    return torch.cat([main_output(call(model, inputs)) for inputs in parts]).cpu()
+    return torch.cat([main_output(_run(model, inputs)) for inputs in parts]).cpu()
