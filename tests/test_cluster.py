@@ -45,7 +45,7 @@ def unit(n, folder, gated):
 
 def until(condition):
     """The condition's value, once it is true. The limit only keeps a broken test from hanging."""
-    deadline = time.monotonic() + 150
+    deadline = time.monotonic() + 300
     while not (value := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.05)

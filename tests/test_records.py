@@ -336,6 +336,23 @@ def test_verify_compares_text_single_rows_and_small_numbers(lab, records, change
         verify(lab, described)
 
 
+def few(setting, seed):
+    return {"risk": 0.05 + (seed / 1000 if setting else 0)}
+
+
+@pytest.mark.parametrize(("shift", "caught"), [(0.004, False), (0.006, True)])
+def test_a_few_seeds_that_agree_by_chance_borrow_the_spread_of_other_settings(lab, records, shift, caught):
+    calls = grid(setting=range(3), seed=range(3))
+    lab().run(few, calls)
+    elsewhere(records(), lambda result: result.update(risk=result["risk"] + shift))
+    for path in records():  # so that the sample is of setting 0
+        edit(path, lambda each: each["provenance"].update(seconds=99 * each["arguments"]["setting"]), cover_up=True)
+    checking = lab(verify=True)
+    checking.run(few, calls)
+    with pytest.raises(VerificationFailed, match=r"tolerance 0\.005") if caught else nullcontext():
+        checking.finish()
+
+
 def jumping(seed):
     return {"curve": [100.0, 50.0 if seed % 2 else 100.0, 100.0]}
 

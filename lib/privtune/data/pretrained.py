@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torchvision.models import ResNet50_Weights, resnet50
 
-from privtune.data.download import offline
+from privtune.data.files.download import offline
 from privtune.errors import MissingData
 
 __all__ = ["imagenet_resnet50", "offline"]

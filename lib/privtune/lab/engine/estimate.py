@@ -17,8 +17,8 @@ from privtune.lab.engine.runner import environment, run_notebook
 DOWNLOADS = {"adult": 0.001, "amazon": 0.4, "cifar10": 0.15, "cifar10c": 2.9, "fairface": 0.6, "celeba": 1.4}
 
 _HEAD = """The {profile} profile from scratch, with one worker. Work that notebooks share counts for the first of them.
-Hours are those of the processors that made the records, and yours may take up to three times as long. Where units
-are scaled, hours and disk give only an order of magnitude. Memory is a lower bound: allow twice as much.
+Hours are those of the processors that made the records, and yours may take several times as long. Scaled hours
+give only an order of magnitude. Memory and disk err low: allow three and four times as much.
 """
 
 

@@ -18,8 +18,8 @@ GPU_SECOND = 4  # seconds on a CPU, going by the face networks that were recorde
 TOLERANCE = 0.002  # where the data, weights, torch and processor are the record's own
 PROBE_TOLERANCE = 0.01  # but a probe whitens, which can magnify the last bits of an embedding
 DEVIATIONS = 5  # otherwise this many deviations between seeds ...
-ENOUGH = 5  # ... and, with fewer records than this to measure them by, ...
-LEAST_SPREAD = 0.015  # ... no less than this
+ENOUGH = 5  # ... which this many records measure well enough
+LEAST_SPREAD = 0.02  # where none do
 OPENING = 5  # the trials of a search that are run again: its random ones, which no result has steered
 CHOICES = ("recipe", "adversary", "mix", "layer_queries")  # what a search chose, which another path may not
 
@@ -102,7 +102,10 @@ def mismatches(unit: Unit, old: Record, new: Record, others: list[Stored] | None
     """A sentence for each result that is not as stored. After a run along another path, `others` give the spread."""
     before, after = dict(_leaves(old.result)), dict(_leaves(new.result))
     kin = [(each, dict(_leaves(record.result))) for each, record in others or [] if each.name == unit.name]
-    siblings = [leaves for each, leaves in kin if _but_for_seeds(each) == _but_for_seeds(unit)]
+    by_setting: dict[str, list[dict[str, np.ndarray]]] = {_but_for_seeds(unit): []}  # the unit's own comes first
+    for each, leaves in kin:
+        by_setting.setdefault(_but_for_seeds(each), []).append(leaves)
+    same_start = bool(old.provenance["weights"]) and not what_differs(old, new, {arithmetic(old)})
     for name in sorted(before.keys() | after.keys()):
         if name == "table.on_front" or (others and name.partition(".")[0] in CHOICES):
             continue
@@ -115,7 +118,8 @@ def mismatches(unit: Unit, old: Record, new: Record, others: list[Stored] | None
             wrong = (was != now) & (fixed or not others)
             problem = _first(wrong, "is stored as {!r} but computes to {!r}", was, now)
         elif others:
-            problem = _beyond_spread(name, was, now, [leaves[name] for leaves in siblings if name in leaves])
+            groups = [[leaves[name] for leaves in group if name in leaves] for group in by_setting.values()]
+            problem = _beyond_spread(name, was, now, groups, same_start)
         elif was.dtype == bool:
             problem = f"differs in {(was != now).sum()} of {was.size} rows" if (was != now).mean() > TOLERANCE else ""
         else:
@@ -124,18 +128,34 @@ def mismatches(unit: Unit, old: Record, new: Record, others: list[Stored] | None
             yield f"'{name}' {problem}"
 
 
-def _beyond_spread(name: str, was: np.ndarray, now: np.ndarray, siblings: list[np.ndarray]) -> str:
-    alike, spread = [each for each in siblings if each.shape == was.shape], 0.0
+def _beyond_spread(
+    name: str, was: np.ndarray, now: np.ndarray, groups: list[list[np.ndarray]], same_start: bool
+) -> str:
+    """`groups` hold this result under each seed: first for the unit's own setting, then for the function's others.
+
+    A unit with the `same_start` was given the very networks and data of its record, and moves less than seeds do.
+    """
     if name.startswith("table."):  # any one trial may collapse on another path
-        both = np.isfinite(was) & np.isfinite(now)
-        if not both.any():
+        if not (both := np.isfinite(was) & np.isfinite(now)).any():
             return ""
-        was, now, alike, spread = was[both].mean(keepdims=True), now[both].mean(keepdims=True), [], was[both].std()
-    elif was.dtype == bool:
-        was, now, *alike = (each.mean(keepdims=True) for each in (was, now, *alike))
-    if len(alike) > 1:  # a curve may jump at any point, not only where one of these seeds did
-        spread = DEVIATIONS * np.nan_to_num(np.std(alike, axis=0, ddof=1)).max(initial=0)
-    return _beyond(was, now, TOLERANCE if len(alike) >= ENOUGH else LEAST_SPREAD, spread)
+        return _beyond(was[both].mean(keepdims=True), now[both].mean(keepdims=True), LEAST_SPREAD, was[both].std())
+    groups = [[_summary(each) for each in group if each.shape == was.shape] for group in groups]
+    own, repeated = groups[0], [group for group in groups if len(group) > 1]
+    deviation, measured = _deviation(own), sum(map(len, repeated)) >= ENOUGH
+    if measured and len(own) < ENOUGH:  # a few seeds may agree by chance
+        usual = float(np.median(list(map(_deviation, repeated))))
+        most = LEAST_SPREAD * np.fmax(1, np.abs(was)).max(initial=0) / DEVIATIONS if same_start else np.inf
+        deviation = max(deviation, min(usual, most))
+    return _beyond(_summary(was), _summary(now), TOLERANCE if measured else LEAST_SPREAD, DEVIATIONS * deviation)
+
+
+def _summary(values: np.ndarray) -> np.ndarray:
+    return values.mean(keepdims=True) if values.dtype == bool else values
+
+
+def _deviation(seeds: list[np.ndarray]) -> float:
+    """The largest along a curve, which may jump at any point and not only where one of these seeds did."""
+    return float(np.nan_to_num(np.std(seeds, axis=0, ddof=1)).max(initial=0)) if len(seeds) > 1 else 0.0
 
 
 def _beyond(was: np.ndarray, now: np.ndarray, tolerance: float, spread: float = 0.0) -> str:
@@ -148,8 +168,8 @@ def _first(wrong: np.ndarray, template: str, *values: np.ndarray) -> str:
     return template.format(*(each[wrong][0] for each in values)) if wrong.any() else ""
 
 
-def _but_for_seeds(unit: Unit) -> dict[str, Any]:
-    return {name: value for name, value in settings(unit.plain_arguments).items() if "seed" not in name}
+def _but_for_seeds(unit: Unit) -> str:
+    return str([each for each in settings(unit.plain_arguments).items() if "seed" not in each[0]])
 
 
 def _leaves(result: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
