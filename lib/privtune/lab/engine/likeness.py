@@ -8,7 +8,7 @@ Changes = dict[str, tuple[Any, Any]]  # each differing setting's old and new val
 
 def settings(arguments: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Plain arguments under dotted names, such as "setup.width". Weights count only as being given."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in arguments.items():
         if isinstance(value, dict) and "weights" not in value:
             flat |= settings(value, f"{prefix}{name}.")
