@@ -28,7 +28,7 @@ PUBLIC, SUPPORT, HOLDOUT = 100, 1000, 1500
 
 @dataclass(frozen=True)
 class Task:
-    """`public` are unlabelled rows from before the shift. The first `SUPPORT` rows of `x` are the holder's."""
+    """`public` are unlabelled rows from outside the target. The first `SUPPORT` rows of `x` are the holder's."""
 
     name: str
     head: nn.Linear

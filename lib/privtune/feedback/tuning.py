@@ -99,8 +99,8 @@ def tune(
     if end - start <= noise and not flat:
         verdict = "is a loss" if end < start - noise else f"is within the noise of {noise:.2g}"
         warnings.warn(
-            f"The score went from {start:.4g} to {end:.4g}, which {verdict}. Keep the original model, or try again "
-            "with sigma and step from privtune.calibrate, more queries or more rows.",
+            f"The score went from {start:.4g} to {end:.4g}, which {verdict}. Judge it on other rows before "
+            "deploying it, or try again with sigma and step from privtune.calibrate, more queries or more rows.",
             stacklevel=2,
         )
     return replace(run, start=start, end=end, noise=noise)
