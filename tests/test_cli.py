@@ -2,6 +2,7 @@ import json
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 from privtune import cli
 from privtune.lab.engine import runner
@@ -72,3 +73,9 @@ def test_audit_is_a_command(privtune, tmp_path):
     (tmp_path / "faces.csv").write_text("e0,e1,group\n" + "".join(rows))
     status, output = privtune("audit", tmp_path / "faces.csv", "--private", "group", "--json")
     assert status == 0 and json.loads(output)["rows"] == 80 and json.loads(output)["risk"] > 0.4
+
+
+@pytest.mark.parametrize("words", ["run --out=", "data adult --data="])
+def test_an_empty_folder_name_is_refused(words):
+    done = CliRunner().invoke(cli.app, words.split())
+    assert done.exit_code == 2 and "is empty" in done.output

@@ -18,9 +18,22 @@ from privtune.errors import InputError, PrivtuneError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, help=__doc__)
 
+
+def _folder(text: str) -> Path:
+    """An unset shell variable gives an empty path, which would mean the current folder."""
+    if not str(text).strip():
+        raise typer.BadParameter("it is empty. Write . for the current folder.")
+    return Path(text)
+
+
 DataFolder = Annotated[
     Path | None,
-    typer.Option("--data", help="A subfolder for each data set. Default: PRIVTUNE_DATA, else your cache folder."),
+    typer.Option(
+        "--data",
+        parser=_folder,
+        metavar="DIR",
+        help="A subfolder for each data set. Default: PRIVTUNE_DATA, else your cache folder.",
+    ),
 ]
 
 
@@ -29,7 +42,9 @@ def run(
     profile: Annotated[str, typer.Option(help="quick, laptop or paper.")] = "quick",
     data: DataFolder = None,
     only: Annotated[str | None, typer.Option(help="Notebooks by number or name, such as 02,03.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The results folder. Default: results/PROFILE.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(parser=_folder, metavar="DIR", help="The results folder. Default: results/PROFILE.")
+    ] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="Compute every unit again, and replace its record.")] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Check the records by recomputing a sample.")] = False,
     adopt: Annotated[
@@ -45,7 +60,8 @@ def run(
         bool, typer.Option("--update-notebooks", help="Store a rerun from the records in notebooks/.")
     ] = False,
     estimate: Annotated[
-        bool, typer.Option("--estimate", help="Run nothing: time a few steps, and print what each notebook would take.")
+        bool,
+        typer.Option("--estimate", help="Rehearse the notebooks in a scratch folder, and print what each would take."),
     ] = False,
 ) -> None:
     """Run the notebooks, reusing the records of finished units."""
