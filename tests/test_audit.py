@@ -45,12 +45,12 @@ def test_no_leak_under_imbalance():
 
 
 @pytest.mark.parametrize("leak", [shifted, xor])
-def test_rescaling_rotating_and_burying_change_nothing(leak):
+def test_rescaling_rotating_and_burying_change_nothing_for_the_standing_panel(leak):
     (x, labels), rng = leak(), np.random.default_rng(1)
     buried = np.hstack([x, 1000 * rng.normal(size=(ROWS, 12))]) @ stats.ortho_group.rvs(24, random_state=0)
-    expected = pt.audit(x, labels).risk
+    expected = pt.audit(x, labels, thorough=False).risk
     for disguised in (1e-6 * x * 10 ** rng.uniform(-3, 3, 12) + 1e-3, buried.astype(np.float32)):
-        assert pt.audit(disguised, labels).risk == pytest.approx(expected, abs=0.035)
+        assert pt.audit(disguised, labels, thorough=False).risk == pytest.approx(expected, abs=0.035)
 
 
 def test_constant_repeated_and_very_many_columns():

@@ -1,5 +1,6 @@
 """The audit clears only what it could have caught, and raises no false alarm."""
 
+import re
 import tracemalloc
 from importlib import import_module
 
@@ -151,3 +152,9 @@ def test_the_benchmark_compares_like_with_like(planted, rng):
     assert run["audit"] == run["logistic"] == 0.5 and run["rival finds"]
     missed = pd.DataFrame([run | {"name": "plain", "audit": 0.0, "outcome": "none found"}])
     assert "1 of 1 runs; at worst -0.500. False all-clears: 1." in suite.summary("leaks", missed)
+
+
+def test_the_manuals_example_runs():
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/audit.md").read_text(), re.DOTALL)[1], names := {})
+    assert names["reports"].table.outcome.tolist() == ["leak", "too few rows"]
+    plt.close()

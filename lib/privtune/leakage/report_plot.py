@@ -1,6 +1,6 @@
 """The picture of an audit: a line for each risk, with its interval. Importing this loads matplotlib."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
@@ -52,7 +52,7 @@ def _classes(report: Report) -> list[_Line]:
 
 def _draw(lines: list[_Line], title: str, ax: Axes | None) -> Axes:
     ax = ax or plt.subplots(figsize=(6.5, 1.9 + 0.27 * len(lines)), layout="constrained")[1]
-    marks = {}
+    marks: dict[str, Any] = {}
     for place, (_, risk, interval, report) in enumerate(lines):
         if report or not interval:
             ax.barh(place, risk, height=0.6, color=_COLOURS[report.outcome] if report else "0.82")
