@@ -75,10 +75,10 @@ def coded(values: Any, what: str, model: nn.Module | None = None) -> tuple[Tenso
     column = pd.Series(values if isinstance(values, pd.Series | pd.Categorical) else list(values))
     if not all(isinstance(value, str) for value in column):
         raise InputError(f"The {what} mix text with missing values or other things. Give one name for each row.")
-    known = getattr(getattr(model, "config", None), "label2id", None) or {}
+    known: dict[str, int] = getattr(getattr(model, "config", None), "label2id", None) or {}
     folded = {str(name).casefold(): int(number) for name, number in known.items()}
     if folded and {name.casefold() for name in column.unique()} <= folded.keys():
-        return torch.tensor([folded[name.casefold()] for name in column]), sorted(known, key=known.get), False
+        return torch.tensor([folded[name.casefold()] for name in column]), sorted(known, key=known.__getitem__), False
     if isinstance(column.dtype, pd.CategoricalDtype):
         return torch.tensor(column.cat.codes.to_numpy(np.int64)), list(column.cat.categories), False
     if any(not name.startswith("label_") for name in folded):

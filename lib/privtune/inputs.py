@@ -46,7 +46,8 @@ def _signature(model: nn.Module | None) -> inspect.Signature:
     if model is None:
         return inspect.signature(lambda x: x)
     if isinstance(model, torch.jit.ScriptModule):
-        kind, arguments = inspect.Parameter.POSITIONAL_OR_KEYWORD, model.forward.schema.arguments[1:]
+        forward: Any = model.forward
+        kind, arguments = inspect.Parameter.POSITIONAL_OR_KEYWORD, forward.schema.arguments[1:]
         return inspect.Signature([inspect.Parameter(each.name, kind, default=None) for each in arguments])
     return inspect.signature(model.forward)
 

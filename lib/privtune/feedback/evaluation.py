@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -50,8 +50,9 @@ class Evaluator:
         self._cuts = self._start_of.unique().tolist()
         parameters = keys.parameters(self._model)
         slices = {id(p): part for p, part in zip(parameters, keys.layers.values(), strict=True)}
-        layer, self._features = self._program.closing_linear() or (None, None)
-        self._linear = layer and StackedLinear(layer, slices)
+        closing = self._program.closing_linear()
+        self._linear = StackedLinear(closing[0], slices) if closing else None
+        self._features: Any = closing[1] if closing else None  # where a state holds that layer's inputs
         for_original = on_device(mapped(Tensor.contiguous, probe), keys.parameters()[0].device)
         self.probabilities = not self._linear and gives_probabilities(keys.model, for_original, output)
 
@@ -138,7 +139,8 @@ class Evaluator:
                 self._channels_last = False  # some models call .view, which needs the default layout
                 expected, largest = self._plain_pass(probe, moved, batch_stats)
         self._rows.check_classes(expected)
-        for build in [self._traced, self._replayed] if isinstance(probe, Tensor) else [self._replayed]:
+        builders: list[Callable[[Batch], Program | Replay]] = [self._traced] if isinstance(probe, Tensor) else []
+        for build in [*builders, self._replayed]:
             self._copy_model(batch_stats)
             with suppress(Exception):
                 found = self._rehearse(build(probe), probe, moved)
