@@ -114,6 +114,22 @@ def test_a_row_that_is_nan_or_breaks_the_model_or_the_metric_counts_as_wrong():
         assert before_noise(holder, candidates)[0].tolist() == [0.95, 0.9]
 
 
+def test_a_model_of_named_inputs_that_ends_in_a_sigmoid_is_scored_as_without_noise():
+    class Words(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.head = nn.Embedding(9, 4), nn.Linear(4, 1)
+
+        def forward(self, ids, mask):
+            return self.head((self.words(ids) * mask[..., None]).sum(dim=1)).sigmoid()
+
+    keys, y = pt.KeyParameters(Words()), torch.randint(2, (30,))
+    x, candidates = {"ids": torch.randint(9, (30, 2)), "mask": torch.rand(30, 2) > 0.3}, torch.randn(3, 5) / 3
+    options = {"metric": ["accuracy", "neg_log_loss"], "digits": None}
+    exact = pt.DataHolder(keys, x, y, **options)(candidates)
+    torch.testing.assert_close(before_noise(private(keys, x, y, **options), candidates)[0], exact, atol=1e-5, rtol=0)
+
+
 class Mixing(nn.Module):
     def __init__(self, how):
         super().__init__()

@@ -39,7 +39,8 @@ class Verdict:
 
 def split(rows: int, aside: Any) -> tuple[Tensor, Tensor]:
     """The row numbers to score on, in order, and those of the share `aside`. They depend on nothing but `rows`."""
-    if not isinstance(aside, Real) or not 0 < float(aside) < 1 or not 10 <= (count := round(rows * aside)) < rows:
+    count = round(rows * float(aside)) if isinstance(aside, Real) and 0 < float(aside) < 1 else 0
+    if not 10 <= count < rows:
         raise InputError(f"aside must be a share between 0 and 1 that holds 10 rows or more, not {aside!r} of {rows}.")
     order = torch.randperm(rows, generator=torch.Generator().manual_seed(0))
     return order[count:].sort().values, order[:count]
