@@ -11,6 +11,8 @@ import pandas as pd
 from privtune.data.files.columns import PICKLED, TEXT, Column, Table, listed, simplified
 from privtune.errors import InputError
 
+_WHOLE = re.compile(r"^([-+]?\d+)(?:[.,]0+(?:e\+?0+)?|e\+0+)$", re.IGNORECASE)  # 1.0, 1,00 or 1E+00
+
 
 @dataclass(frozen=True)
 class Label:
@@ -48,7 +50,7 @@ def _written(values: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """Each row's number among the distinct values, and those as text."""
     codes, distinct = pd.factorize(values, use_na_sentinel=False)
     texts = ("" if pd.isna(each) else unicodedata.normalize("NFKC", str(each)).strip() for each in distinct)
-    return codes, np.array([re.sub(r"(?i)^([-+]?\d+)[.,]0+(e\+?0+)?$", r"\1", text) for text in texts], object)
+    return codes, np.array([_WHOLE.sub(r"\1", text) for text in texts], object)
 
 
 def keys(column: Column) -> pd.Series:
