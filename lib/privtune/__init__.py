@@ -17,7 +17,7 @@ from privtune.feedback.remote import RemoteHolder
 from privtune.feedback.search import Search
 from privtune.feedback.service import serve
 from privtune.feedback.tuning import Run, tune
-from privtune.leakage.auditing import Report, audit
+from privtune.leakage.auditing import Report, Reports, audit
 from privtune.leakage.layers import embed
 from privtune.leakage.pareto import Study, pareto_search
 
@@ -35,6 +35,7 @@ __all__ = [
     "RandomSearch",
     "RemoteHolder",
     "Report",
+    "Reports",
     "Run",
     "Search",
     "SearchFailed",
