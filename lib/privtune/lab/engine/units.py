@@ -24,6 +24,9 @@ UnitFunction = Callable[..., dict[str, Any]]
 # checkpoints and journals that outlives a killed run.
 SUPPLIED = ("device", "workspace")
 
+# A released unit whose code was only rearranged keeps the hash under which people's records are stored.
+_REARRANGED = {"5b052628": "c9fe512a"}  # cifar.adapt
+
 
 def grid(**axes: Any) -> list[dict[str, Any]]:
     """Every combination of the axes' values, as arguments for `Lab.run`."""
@@ -81,7 +84,8 @@ def source_digest(function: Callable[..., Any]) -> str:
         defaults = {} if each is function else _named_defaults(each, tree)  # the unit's own are in its key
         functions += [helper for helper in dict.fromkeys(_helpers(each, defaults)) if helper not in functions]
         parts += [_canonical(tree), *(_default(value, name, each) for name, value in defaults.items())]
-    return digest(json.dumps(parts))[:8]
+    found = digest(json.dumps(parts))[:8]
+    return _REARRANGED.get(found, found)
 
 
 def _named_defaults(helper: Callable[..., Any], tree: ast.AST) -> dict[str, Any]:
