@@ -1,11 +1,12 @@
-"""Correlations among the trials of a search, which are neither independent nor of equal length."""
+"""Correlations and spreads among the trials of a search, which are neither independent nor of equal length."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
-from privtune.lab.intervals import RESAMPLES, Estimate
+from privtune.lab.intervals import Estimate
 
 Columns = dict[str, np.ndarray]
 
@@ -14,31 +15,60 @@ TOO_FEW = Estimate(np.nan, -np.inf, np.inf, "configurations, of which too few ar
 
 
 def by_configuration(statistic: Callable[[Columns], float], trials: pd.DataFrame) -> Estimate | None:
-    """A statistic of the trials' numeric columns, with a bootstrap interval that draws whole configurations.
+    """A statistic of the trials' numeric columns, with a jackknife interval that leaves out whole configurations.
 
-    Where too few trials vary for it to be defined in nine draws out of ten, there is no estimate.
+    Where too few trials vary for it to be defined without each of them, there is no estimate.
     """
-    columns = {name: trials[name].to_numpy(float) for name in trials.select_dtypes(["number", "bool"])}
-    members = list(trials.groupby("configuration").indices.values())
-    if len(members) < 4 or not np.isfinite(value := statistic(columns)):
+    columns = _numeric(trials)
+    others = [(trials.configuration != each).to_numpy() for each in trials.configuration.unique()]
+    if len(others) < 4:
         return None
-    draws = np.random.RandomState(0).randint(len(members), size=(RESAMPLES, len(members)))
-    samples = (np.concatenate([members[number] for number in draw]) for draw in draws)
-    values = np.array([statistic({name: column[rows] for name, column in columns.items()}) for rows in samples])
-    if np.isfinite(values).mean() < 0.9:
+    value = statistic(columns)
+    without = np.array([statistic({name: column[rows] for name, column in columns.items()}) for rows in others])
+    if not np.isfinite([value, *without]).all():
         return None
-    low, high = np.nanquantile(values, [0.025, 0.975])
-    return Estimate(value, float(low), float(high), "configurations")
+    error = without.std() * (len(others) - 1) ** 0.5
+
+    def bounds(miss: float) -> tuple[float, float]:
+        margin = stats.t.isf(miss / 2, len(others) - 1) * error
+        return value - margin, value + margin
+
+    return Estimate.of(value, bounds, "configurations")
 
 
 def correlation(trials: pd.DataFrame, first: str, second: str, given: Sequence[str] = ()) -> Estimate | None:
     """Pearson's correlation of two columns, once what the `given` ones explain linearly is taken out of both."""
 
-    def statistic(columns: Columns) -> float:
+    def fishers_z(columns: Columns) -> float:
         a, b = (residuals(columns, name, given) for name in (first, second))
-        return float(a @ b / np.sqrt((a @ a) * (b @ b))) if min(a @ a, b @ b) > 1e-12 else np.nan
+        if min(a @ a, b @ b) < 1e-12:
+            return np.nan
+        return np.arctanh(np.clip(a @ b / np.sqrt((a @ a) * (b @ b)), -1 + 1e-9, 1 - 1e-9))
 
-    return by_configuration(statistic, trials[list(dict.fromkeys(["configuration", first, second, *given]))].dropna())
+    z = by_configuration(fishers_z, trials[list(dict.fromkeys(["configuration", first, second, *given]))].dropna())
+    return z and Estimate.of(np.tanh(z.value), lambda miss: tuple(np.tanh(z.at(miss))), z.over)
+
+
+def spread(trials: pd.DataFrame, name: str, given: Sequence[str] = ()) -> Estimate | None:
+    """How far apart the 10th and 90th percentiles of a column lie, once the `given` ones are allowed for.
+
+    Each configuration counts once, by its last trial. So few have no percentiles to read off, and the range is that of
+    a normal distribution with their deviation.
+    """
+    columns = _numeric(trials.drop_duplicates("configuration", keep="last"))
+    design = np.column_stack([np.ones(len(columns[name])), *(columns[each] for each in given)])
+    if len(design) < 3 or (freedom := len(design) - np.linalg.matrix_rank(design)) < 2:
+        return None
+    reach = 2 * stats.norm.ppf(0.9) * np.linalg.norm(residuals(columns, name, given))
+
+    def bounds(miss: float) -> tuple[float, float]:
+        return reach / np.sqrt(stats.chi2.ppf([1 - miss / 2, miss / 2], freedom))
+
+    return Estimate.of(reach / freedom**0.5, bounds, "configurations")
+
+
+def _numeric(trials: pd.DataFrame) -> Columns:
+    return {name: trials[name].to_numpy(float) for name in trials.select_dtypes(["number", "bool"])}
 
 
 def residuals(columns: Columns, name: str, given: Sequence[str]) -> np.ndarray:
