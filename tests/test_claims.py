@@ -1,10 +1,16 @@
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
+from conftest import ROOT
+from privtune import InputError
+from privtune.errors import VerificationFailed
 from privtune.lab import Lab, above, below, within
-from privtune.lab.claims import read_claims
+from privtune.lab.cells import Cells
+from privtune.lab.claims import Rule, read_claims
 from privtune.lab.correlations import TOO_FEW, correlation
 from privtune.lab.figures import panels
 from privtune.lab.intervals import Estimate, over_runs, paired_points, worst_of
@@ -66,7 +72,7 @@ def test_each_notebook_replaces_only_its_own_claims(tmp_path):
         lab.claim(f"id-{notebook}", "It rises", Estimate(value, value - 1, value + 1, "seeds"), above(0), "1.0")
         lab.finish()
     claims = pd.read_csv(tmp_path / "claims.csv", dtype=str)
-    assert list(claims.columns) == ["id", "notebook", "claim", "paper", "ours", "low", "high", "verdict"]
+    assert ",".join(claims.columns) == "id,notebook,claim,paper,ours,low,high,verdict,key,headline,control"
     assert claims[["notebook", "paper", "verdict"]].to_numpy().tolist() == [
         ["01_a", "1.0", "holds"],
         ["02_b", "1.0", "fails"],
@@ -110,3 +116,90 @@ def test_too_few_usable_trials_are_unclear(tmp_path):
     lab.claim("result", "It varies", TOO_FEW, above(0.05))
     lab.finish()
     assert read_claims(tmp_path / "claims.csv").loc[0, ["ours", "verdict"]].tolist() == ["", "unclear"]
+
+
+def around(value):
+    return Estimate(value, value - 1, value + 1, "seeds")
+
+
+@pytest.mark.parametrize(
+    ("room", "effect", "verdict"),
+    [(5, -5, "fails"), (5, 5, "holds"), (0, -5, "untestable"), (-5, 5, "untestable"), (-5, 0, "untestable")],
+)
+def test_a_verdict_needs_a_control_that_holds(room, effect, verdict, tmp_path):
+    lab = Lab("01_a", out=str(tmp_path))
+    control = lab.claim("id", "There is room", around(room), above(0), key="room")
+    lab.claim("id", "It rises", around(effect), above(0), key="rises", control=control)
+    lab.finish()
+    row = read_claims(tmp_path / "claims.csv").iloc[1]
+    assert (row.key, row.control, row.verdict, row.ours) == ("rises", "room", verdict, str(effect))
+    with pytest.raises(InputError, match="'rooom' is not the key"):
+        lab.claim("id", "It rises", around(effect), above(0), control="rooom")
+
+
+def test_a_headline_allows_for_the_others(tmp_path):
+    lab, runs = Lab("01_a", out=str(tmp_path)), [1, 2, 3, 4]
+    for key in ("detail", "headline"):
+        lab.claim("feedback-x", "It rises", over_runs(runs, "seeds"), above(0), key=key, headline=key == "headline")
+    lab.finish()
+    claims = read_claims(tmp_path / "claims.csv")
+    assert claims[["verdict", "headline"]].to_numpy().tolist() == [["holds", ""], ["unclear", "yes"]]
+    assert float(claims.low[1]) == pytest.approx(stats.ttest_1samp(runs, 0).confidence_interval(1 - 0.05 / 8).low, 0.01)
+
+
+def test_a_released_claims_file_opens_whole_and_takes_new_rows(tmp_path):
+    released = shutil.copy(ROOT / "tests" / "formats" / "claims-1.csv", tmp_path / "claims.csv")
+    before = pd.read_csv(released, dtype=str, keep_default_na=False)
+    lab = Lab("99_new", out=str(tmp_path))
+    lab.claim("id", "It rises", around(5), above(0))
+    lab.finish()
+    after = pd.read_csv(released, dtype=str, keep_default_na=False)
+    assert before.shape == (3, 8) and after.iloc[:3, :8].equals(before) and after.key.nunique() == 4
+
+
+def test_a_copy_of_a_notebook_is_listed_as_itself_and_overwrites_nothing(tmp_path):
+    for file, value in (("02_adult", 5), ("20_mine", -5)):
+        lab = Lab("02_adult", out=str(tmp_path), notebook=file)
+        lab.table(pd.DataFrame({"a": [value]}), "feedback-fig3a")
+        lab.claim("feedback-fig3a", "It rises", around(value), above(0), key="rises")
+        lab.finish()
+    claims = read_claims(tmp_path / "claims.csv")
+    assert claims[["notebook", "key", "verdict"]].to_numpy().tolist() == [
+        ["02_adult", "rises", "holds"],
+        ["20_mine", "20_mine-rises", "fails"],
+    ]
+    assert pd.read_csv(tmp_path / "tables" / "feedback-fig3a.csv").a[0] == 5
+    assert "## 20_mine\n\n[20_mine-feedback-fig3a (table)]" in (tmp_path / "README.md").read_text()
+
+
+def test_two_methods_that_chose_one_model_differ_by_exactly_nothing():
+    shared = {
+        "main": "a",
+        "private": "b",
+        "accuracy": 0.9,
+        "rows": 900,
+        "risk_interval": [0, 1],
+        "audit_interval": [0, 1],
+    }
+    rows = [shared | {"method": method, "seed": seed, "risk": seed / 9} for method in "xy" for seed in range(3)]
+    gap = Cells(pd.DataFrame(rows)).gap(("a", "b"), "risk", "x", "y")
+    assert (gap.low, gap.high) == (0, 0)
+
+
+def test_a_live_check_stops_a_run_and_only_tells_a_reader(tmp_path, monkeypatch):
+    reader, said = Lab("01_a"), []
+    monkeypatch.setattr(reader, "say", said.append)
+    reader.check(True, "unsaid")
+    reader.check(False, "it stalled")
+    assert len(said) == 1 and "it stalled" in said[0]
+    with pytest.raises(VerificationFailed, match="it stalled"):
+        Lab("01_a", out=str(tmp_path)).check(False, "it stalled")
+
+
+@pytest.mark.parametrize("rule", [above(-0.05), below(1e-6), within(0.5)])
+@pytest.mark.parametrize("estimate", [None, around(1)])
+def test_a_rule_is_read_back_from_its_claim(rule, estimate, tmp_path):
+    lab = Lab("01_a", profile="quick", out=str(tmp_path))
+    lab.claim("id", "It rises (points)", estimate, rule)
+    lab.finish()
+    assert Rule.in_text(read_claims(tmp_path / "claims.csv").claim[0]) == rule

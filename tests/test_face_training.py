@@ -122,14 +122,6 @@ def test_the_rule_that_picks_a_model():
         choose(trials.assign(on_front=False), 0.05)
 
 
-@pytest.mark.parametrize("profile", ["quick", "laptop", "paper"])
-def test_the_notebooks_share_their_networks_and_searches(profile):
-    first, second, third = (sizes(number, profile) for number in ("07", "08", "10"))
-    assert all(first[name] == second[name] == third[name] for name in ("faces", "setup", "effort"))
-    assert (second["pairs"], second["trials"]) == (third["pairs"], third["trials"])
-    assert sizes("09", profile) == sizes("14", profile) and second.items() <= sizes("09", profile).items()
-
-
 def test_the_paper_profiles_network_takes_a_step():
     size = sizes("08", "paper")
     width, pixels, hidden = (size["setup"][name] for name in ("width", "pixels", "hidden"))

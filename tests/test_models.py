@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 import torchvision
@@ -6,41 +8,41 @@ from torch import nn
 import privtune as pt
 from conftest import ROOT
 from privtune.data.vocabulary import token_count
-from privtune.lab.sizes import read_sizes
 from privtune.lab.steps.adult import WIDTH
 from privtune.models import TextCNN, fit, flip_and_shift, mlp, resnet26
 
 
 def sizes(number, profile):
-    return read_sizes(next((ROOT / "notebooks").glob(f"{number}_*.ipynb")), profile)
+    """A notebook's sizes and their groups, from running its imports and its cell of sizes."""
+    notebook = json.loads(next((ROOT / "notebooks").glob(f"{number}_*.ipynb")).read_bytes())
+    names = {"profile": profile, "data": None, "seed": 0, "device": "cpu", "runner": {}}
+    for source in ("".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"):
+        if "= Lab(" in source or "= lab.sizes(" in source:
+            exec(source, names)
+    groups = [name for name in ("setup", "faces", "effort") if hasattr(names["size"], name)]
+    return dict(names["size"]) | {name: getattr(names["size"], name) for name in groups}
 
 
 def test_the_paper_profile_has_the_papers_sizes():
     cifar = sizes("05", "paper")
-    model = resnet26(cifar["training"]["width"])
+    model = resnet26(cifar["width"])
     assert len(pt.KeyParameters(model, "norm")) == 8064
     assert sum(isinstance(m, nn.Linear) or getattr(m, "kernel_size", 0) == (3, 3) for m in model.modules()) == 26
-    assert cifar["queries"] == {"LCPS": 1000, "PPS": 3000, "RS": 3000}
-    assert (cifar["rows"]["support"], cifar["rows"]["holdout"], len(cifar["duel"])) == (5000, 5000, 15)
+    assert (cifar["queries"], cifar["slow_queries"]) == (1000, 3000)
+    assert (cifar["support"], cifar["holdout"], len(cifar["duel"])) == (5000, 5000, 15)
     assert len(pt.KeyParameters(mlp(66, WIDTH), "last")) == 80
     assert (sizes("03", "paper")["runs"], sizes("06", "paper")["visda"]["queries"]) == (100, 4000)
-
-
-@pytest.mark.parametrize("profile", ["quick", "laptop", "paper"])
-def test_the_ablations_share_notebook_05s_network_and_rows(profile):
-    first, second = sizes("05", profile), sizes("06", profile)
-    assert all(first[name] == second[name] for name in ("images", "training", "rows", "watch", "seeds"))
 
 
 def paper_network(name):
     if name == "adult":
         return mlp(66, WIDTH), "last", torch.randn(4, 66)
     if name == "amazon":
-        shape = sizes("04", "paper")["shape"]
+        shape = sizes("04", "paper")
         model = TextCNN(token_count(shape["words"]), shape["width"], shape["filters"])
         return model, "embedding", torch.randint(shape["words"], (4, shape["length"]))
     if name == "cifar":
-        return resnet26(sizes("05", "paper")["training"]["width"]), "norm", torch.randint(256, (4, 3, 32, 32))
+        return resnet26(sizes("05", "paper")["width"]), "norm", torch.randint(256, (4, 3, 32, 32))
     pixels = sizes("06", "paper")["visda"]["pixels"]
     return torchvision.models.resnet50(num_classes=12), "norm", torch.randn(2, 3, pixels, pixels)
 

@@ -1,6 +1,7 @@
-"""The cells of a table of defences: their intervals over seeds and rows, and claims that count task pairs."""
+"""The cells of a table of defences: their intervals, and claims about the table as a whole."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from privtune.lab.intervals import Estimate, over_runs, with_row_variance
 from privtune.lab.notebook import Lab
 
 Pair = tuple[str, str]
+Terms = dict[tuple[str, str], float]  # the weight of each (method, measure)
 OVER = "seeds and reporting rows"
 
 
@@ -21,6 +23,7 @@ class Cells:
         self.rows = rows.assign(
             accuracy_variance=rows.accuracy * (1 - rows.accuracy) / rows["rows"],
             risk_variance=rows.risk_interval.map(_variance),
+            floor_variance=rows.risk_interval.map(_variance),  # a risk too, on the same rows and classes
             audit_risk_variance=rows.audit_interval.map(_variance),
         )
         self.pairs: list[Pair] = list(dict.fromkeys(zip(rows.main, rows.private, strict=True)))
@@ -29,15 +32,35 @@ class Cells:
         rows = self.rows
         return rows[(rows.main == pair[0]) & (rows.private == pair[1]) & (rows.method == method)].set_index("seed")
 
-    def estimate(self, pair: Pair, terms: dict[tuple[str, str], float]) -> Estimate:
-        """A weighted sum of (method, measure) terms, paired by seed.
+    def estimate(self, pair: Pair, terms: Terms) -> Estimate:
+        """A weighted sum of terms in one pair of tasks."""
+        return with_row_variance(*self._by_seed(pair, terms), OVER)
 
-        The terms' row noise counts as independent. On shared rows it partly cancels, so a difference errs wide.
+    def _by_seed(self, pair: Pair, terms: Terms) -> tuple[np.ndarray, float]:
+        """The sum under each seed, and the variance that the reporting rows add.
+
+        Where two methods chose one model, its terms are merged, and their row noise cancels. Records keep no single
+        rows, so that of other terms counts as independent, and a difference errs wide.
         """
-        parts = [(weight, self.of(pair, method), measure) for (method, measure), weight in terms.items()]
-        values = pd.concat([weight * rows[measure] for weight, rows, measure in parts], axis=1).dropna().sum(axis=1)
-        variance = sum(weight**2 * rows[f"{measure}_variance"].mean() for weight, rows, measure in parts)
-        return with_row_variance(values.to_numpy(), variance, OVER)
+        merged: dict[tuple, tuple[float, pd.Series, float]] = {}
+        for (method, measure), weight in terms.items():
+            rows = self.of(pair, method)
+            same = (measure, *rows[measure].items())
+            before = merged[same][0] if same in merged else 0
+            merged[same] = before + weight, rows[measure], rows[f"{measure}_variance"].mean()
+        sums = pd.concat([weight * values for weight, values, _ in merged.values()], axis=1).dropna().sum(axis=1)
+        return sums.to_numpy(), sum(weight**2 * variance for weight, _, variance in merged.values())
+
+    def mean(self, terms: Terms) -> Estimate:
+        """The mean of a weighted sum over the table. Pairs with one main task share their networks, and count as one.
+
+        Pairs with one task in common share the luck of the rows too, so that averages out only over different tasks.
+        """
+        seeds, variances = zip(*(self._by_seed(pair, terms) for pair in self.pairs), strict=True)
+        pairs = pd.DataFrame(self.pairs, columns=["main", "private"])
+        by_main = pairs.assign(value=[each.mean() for each in seeds]).groupby("main").value.mean()
+        row_variance = float(np.mean(variances)) / min(pairs.nunique())
+        return with_row_variance(by_main.to_numpy(), row_variance, "main tasks and reporting rows")
 
     def gap(self, pair: Pair, measure: str, first: str, second: str) -> Estimate:
         """`first` minus `second`."""
@@ -64,7 +87,9 @@ class Cells:
                 }
         return pd.DataFrame.from_dict(lines, "index").rename_axis(["main", "private", "method"])
 
-    def claim(self, lab: Lab, result: str, text: str, gap: tuple[str, str, str], rule: Rule, least: int) -> None:
+    def claim(
+        self, lab: Lab, result: str, text: str, gap: tuple[str, str, str], rule: Rule, least: int, **marks: Any
+    ) -> None:
         """Claim that in at least `least` pairs a `gap` (measure, first, second) meets `rule`, here and in the paper."""
         measure, first, second = gap
         ours = count([self.gap(pair, *gap) for pair in self.pairs], rule)
@@ -72,19 +97,41 @@ class Cells:
         met, enough = int(theirs.between(rule.low, rule.high, "neither").sum()), above(least - 0.5)
         quoted = f"{met} of {len(theirs)}, so it {enough.verdict(Estimate(met, met, met, ''))} there"
         lab.claim(
-            result, f"{text} (pairs in which {first}'s {measure} minus {second}'s is {rule})", ours, enough, quoted
+            result,
+            f"{text} (pairs in which {first}'s {measure} minus {second}'s is {rule})",
+            ours,
+            enough,
+            quoted,
+            **marks,
         )
 
     def over_pairs(self, measure: str, first: str, second: str) -> Estimate:
-        """The mean gap, with each pair as one run."""
-        return over_runs([self.gap(pair, measure, first, second).value for pair in self.pairs], "task pairs")
+        """The mean gap."""
+        return self.mean({(first, measure): 1, (second, measure): -1})
+
+    def claim_mean(self, lab: Lab, result: str, text: str, gap: tuple[str, str, str], rule: Rule, **marks: Any) -> str:
+        """Claim that the mean `gap` meets `rule`, and judge the paper's table alike. `marks` go to `lab.claim`."""
+        measure, first, second = gap
+        printed = self.paper[measure][first] - self.paper[measure][second]
+        theirs = over_runs(printed, "main tasks", printed.index.get_level_values(0))
+        quoted = f"{theirs:.3f}: {rule.verdict(theirs)} there"
+        text = f"{text} ({first}'s {measure} minus {second}'s)"
+        return lab.claim(result, text, self.over_pairs(*gap), rule, quoted, **marks)
+
+    def claim_room(self, lab: Lab, result: str, key: str) -> str:
+        """The control of a table: there is a leak to cut."""
+        room = self.mean({("HPO", "risk"): 1, ("HPO", "floor"): -1})
+        return lab.claim(result, "Control: the undefended risk is 5 points above the floor", room, above(0.05), key=key)
 
 
 def count(estimates: list[Estimate], rule: Rule) -> Estimate:
-    """How many values meet `rule`. The bounds count those whose intervals surely do, and those that may."""
-    verdicts = [rule.verdict(each) for each in estimates]
-    met = sum(rule.low < each.value < rule.high for each in estimates)
-    return Estimate(met, verdicts.count("holds"), len(verdicts) - verdicts.count("fails"), OVER)
+    """How many values meet `rule`. The bounds count those that surely do and those that may, by joint intervals."""
+
+    def bounds(miss: float) -> tuple[float, float]:
+        verdicts = [rule.verdict(Estimate(each.value, *each.at(miss / len(estimates)), "")) for each in estimates]
+        return verdicts.count("holds"), len(verdicts) - verdicts.count("fails")
+
+    return Estimate.of(sum(rule.low < each.value < rule.high for each in estimates), bounds, OVER)
 
 
 def papers_table(pairs: Sequence[Pair], methods: Sequence[str], text: str) -> pd.DataFrame:

@@ -27,6 +27,7 @@ COLOURS = {
     "ablation": "#d55e00",  # a method with one of its parts taken out
     "Guided": "#882255",
     "no query": "#ddaa33",  # guided search's directions, mixed evenly
+    "pooled": "#997700",  # one direction from all the provider's shifts, with no query
     "CMA-ES": "#332288",
     "HPO": "#000000",
     "Noisy": "#8c8c8c",
@@ -66,6 +67,14 @@ def panels(
 ) -> tuple[Figure, Any]:
     """A figure whose panels each have `size` inches."""
     return plt.subplots(rows, columns, figsize=(size[0] * columns, size[1] * rows), **shared)
+
+
+def pair_panels(count: int, size: tuple[float, float], **shared: Any) -> tuple[Figure, list[Axes]]:
+    """`count` panels, two to a row."""
+    figure, axes = panels((count + 1) // 2, min(2, count), size, squeeze=False, **shared)
+    for spare in axes.flat[count:]:
+        spare.remove()
+    return figure, list(axes.flat[:count])
 
 
 def band(ax: Axes, x: Any, runs: Any, label: str, colour: Any = None, **line: Any) -> None:
@@ -122,11 +131,11 @@ def trials_and_front(ax: Axes, trials: pd.DataFrame) -> None:
 def trade_offs(rows: pd.DataFrame, methods: list[str], risk: str = "risk") -> Figure:
     """A panel for each task pair, with each method's mean accuracy and risk. Small marks are single seeds."""
     pairs = list(rows.groupby(["main", "private"], sort=False))
-    columns = min(2, len(pairs))
-    figure, axes = panels(len(pairs) // columns, columns, size=(4.4 if columns > 1 else 6.5, 2.9), squeeze=False)
-    for ax, ((main, private), cells) in zip(axes.flat, pairs, strict=True):
+    figure, axes = pair_panels(len(pairs), (4.4 if len(pairs) > 1 else 6.5, 2.9))
+    for ax, ((main, private), cells) in zip(axes, pairs, strict=True):
         for method in methods:
-            own, style = cells[cells.method == method], {"color": COLOURS[method], "marker": MARKERS[method]}
+            own = cells[cells.method == method]
+            style: dict[str, Any] = {"color": COLOURS[method], "marker": MARKERS[method]}
             area = 170 if method in ("HPO", "MO-HPO+DP") else 60  # MO-HPO may lie on HPO, and a star looks small
             ax.scatter(own.accuracy, own[risk], 10, alpha=0.45, linewidths=0, **style)
             ax.scatter(own.accuracy.mean(), own[risk].mean(), area, label=method, edgecolors="white", **style)
@@ -134,7 +143,7 @@ def trade_offs(rows: pd.DataFrame, methods: list[str], risk: str = "risk") -> Fi
         ax.axhline(cells.floor.mean(), color="0.4", linestyle=":", linewidth=1, label="floor")
         ax.axvline(cells.majority.mean(), color="0.4", linestyle="--", linewidth=1, label="majority rate")
         ax.set(xlabel=f"{main} accuracy".replace("_", " "), ylabel=f"risk for {private}".replace("_", " "))
-    figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
     return figure
 
 

@@ -1,5 +1,6 @@
-"""The pages that are generated from claims.csv: every verdict, and the README's headline figures."""
+"""The pages that are generated from claims.csv: every verdict, and the README's headline claims."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -8,77 +9,115 @@ import pandas as pd
 
 from privtune.errors import InputError
 from privtune.lab.engine.options import notebooks_folder
-from privtune.lab.sizes import read_sizes
 from privtune.lab.tables import markdown
 
-VERDICTS = ["holds", "unclear", "fails", "not run"]
-_CIFAR = "ResNet-26 of width {training[width]}; {rows[support]:,} support and {rows[holdout]:,} holdout images"
-_FACES = "width {setup[width]}; {faces[train]:,} faces of {setup[pixels]} px; up to {setup[budgets][1]} epochs"
-_AMAZON = "{shape[words]:,} words of width {shape[width]}; {queries:,} queries; {seeds} seeds"
-_SEARCHES = _FACES + "; {trials} trials a search"
-_ADULT = "all of Adult; {networks} source networks; {queries:,} queries"
-
-# Each notebook's result ids, and its scale in terms of its own sizes.
-RESULTS = {
-    "01_toy_gaussians": ("feedback-fig2 feedback-fig8", "90 points a domain; {seeds} seeds"),
-    "02_adult": ("feedback-fig1b feedback-fig3a feedback-fig6a feedback-fig6b", _ADULT),
-    "03_adult_fairness": ("feedback-fig5", _ADULT + "; {runs} runs"),
-    "04_amazon": ("feedback-fig3b feedback-fig3c feedback-fig7", _AMAZON),
-    "05_cifar10c": ("feedback-fig4a feedback-fig4b feedback-table1", _CIFAR),
-    "06_layerwise_ablations": ("feedback-fig6c feedback-fig9 feedback-b4 feedback-visda", _CIFAR),
-    "07_fairface_adversary": ("leakage-fig2a leakage-fig2b", "VGG16 of " + _FACES),
-    "08_fairface_search": ("leakage-fig3", "VGG16 of " + _SEARCHES),
-    "09_fairface_defences": ("leakage-table2 leakage-table3 leakage-fig7 leakage-fig8", "VGG16 of " + _SEARCHES),
-    "10_fairface_hyperparameters": ("leakage-fig4 leakage-fig5a leakage-fig5b leakage-fig6", "VGG16 of " + _SEARCHES),
-    "11_fairface_inception_resnet": ("leakage-table4", "IR-SE-50 of " + _SEARCHES),
-    "12_celeba": ("leakage-table5", "VGG16 of " + _SEARCHES),
-    "13_guided_search": ("beyond-guided", _CIFAR),
-    "14_stronger_adversaries": ("beyond-audit", "VGG16 of " + _SEARCHES),
+VERDICTS = ["holds", "unclear", "fails", "untestable", "not run"]
+SCALES = "scales.json"
+# What a result's id begins with.
+SOURCES = {
+    "feedback": "Fine-Tuning from Limited Feedbacks",
+    "leakage": "On the Impact of Hyper-Parameters on the Privacy of Deep Neural Networks",
+    "beyond": "Our own additions",
 }
-
-# How the claims that the README repeats begin.
-HEADLINES = ("LCPS has a lower error than BN", "LCPS has a lower error than Tent", "MO-HPO cuts risk by 5 to 20 points")
 _MARKED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def read_scales(folder: Path) -> dict[str, str]:
+    """What each notebook said of its sizes when it last wrote to the results `folder`."""
+    try:
+        return dict(json.loads((folder / SCALES).read_bytes())["scales"])
+    except FileNotFoundError:
+        return {}
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{folder / SCALES} cannot be read. Delete it: the notebooks write it again.") from None
+
+
+def source_of(claims: pd.DataFrame) -> pd.Series:
+    return claims.id.map(lambda name: name.partition("-")[0])
+
+
+def wording(claim: str) -> str:
+    """A claim without its rule."""
+    return claim.partition(". Rule: ")[0]
 
 
 def claims_markdown(claims: pd.DataFrame) -> str:
     """Claims as a table for reading, with each interval beside its value."""
-    ours = [f"{row.ours} [{row.low}, {row.high}]" if row.ours else "" for row in claims.itertuples()]
-    return markdown(claims.assign(ours=ours)[["id", "claim", "paper", "ours", "verdict"]])
+    verdicts = [
+        f"{row['verdict']} (control: {row['control']})" if row["verdict"] == "untestable" else row["verdict"]
+        for row in claims.to_dict("records")
+    ]
+    shown = claims.assign(ours=_with_intervals(claims), verdict=verdicts)
+    return markdown(shown[["key" if "key" in shown else "id", "claim", "paper", "ours", "verdict"]])
+
+
+def _with_intervals(claims: pd.DataFrame) -> list[str]:
+    return [f"{row.ours} [{row.low}, {row.high}]" if row.ours else "" for row in claims.itertuples()]
+
+
+def _link(text: str, path: Path, seen_from: Path) -> str:
+    return f"[{text}]({Path(os.path.relpath(path, seen_from)).as_posix()})"
+
+
+def _files(result: str, folder: Path) -> list[Path]:
+    return [
+        path
+        for kind, ending in (("figures", "png"), ("tables", "csv"))
+        for pattern in (result, f"{result}-*")
+        for path in sorted((folder / kind).glob(f"{pattern}.{ending}"))
+    ]
+
+
+def headlines(claims: pd.DataFrame, folder: Path, seen_from: Path) -> str:
+    """For each paper: its count of verdicts, and its headline claims with links to their figures and notebooks."""
+    text = []
+    for source, title in SOURCES.items():
+        own = claims[source_of(claims) == source]
+        rows = own[own.headline == "yes"]
+        if rows.empty:
+            continue
+        counts = own.verdict.value_counts()
+        counted = ", ".join(f"{verdict} {counts[verdict]}" for verdict in VERDICTS if verdict in counts)
+        table = rows.assign(claim=rows.claim.map(wording), ours=_with_intervals(rows))
+        lines = markdown(table[["claim", "paper", "ours", "verdict"]]).splitlines()
+        links = ["see", "---"]
+        for row in rows.itertuples():
+            notebook = _link(row.notebook[:2], notebooks_folder() / f"{row.notebook}.ipynb", seen_from)
+            evidence = [_link(path.parent.name[:-1], path, seen_from) for path in _files(row.id, folder)[:1]]
+            links.append(", ".join([notebook, *evidence]))
+        text.append(f"**{title}.** All {len(own)} claims, controls included: {counted}.")
+        text.append("\n".join(f"{line} {link} |" for line, link in zip(lines, links, strict=True)))
+    return "\n\n".join(text)
 
 
 def sections(claims: pd.DataFrame, profile: str, folder: Path, seen_from: Path) -> str:
-    """For each notebook: its scale, links to its files in the results `folder`, and its claims.
-
-    An id without a claim is listed as not run.
-    """
-    text, base = [], Path(os.path.relpath(folder, seen_from))
-    for notebook in sorted({*RESULTS, *claims.notebook}):
-        rows, (names, scale) = claims[claims.notebook == notebook], RESULTS.get(notebook, ("", ""))
-        ids, source = list(dict.fromkeys([*names.split(), *rows.id])), notebooks_folder() / f"{notebook}.ipynb"
-        absent = [{"id": name, "verdict": "not run"} for name in ids if name not in set(rows.id)]
-        links = [
-            f"[{path.stem} ({kind[:-1]})]({(base / kind / path.name).as_posix()})"
-            for name in ids
-            for kind, ending in (("figures", "png"), ("tables", "csv"))
-            for pattern in (name, f"{name}-*")
-            for path in sorted((folder / kind).glob(f"{pattern}.{ending}"))
+    """For each notebook that makes claims: its scale, links to its files in the results `folder`, and its claims."""
+    text, scales = [], read_scales(folder)
+    judging = [path.stem for path in notebooks_folder().glob("[0-9]*.ipynb") if b"lab.finish()" in path.read_bytes()]
+    for notebook in sorted({*judging, *claims.notebook}):
+        rows = claims[claims.notebook == notebook]
+        paths = dict.fromkeys(path for result in rows.id for path in _files(result, folder))
+        text += [
+            f"## {notebook}",
+            f"Scale (`{profile}`): {scales[notebook]}." if scales.get(notebook) else "",
+            ", ".join(_link(f"{path.stem} ({path.parent.name[:-1]})", path, seen_from) for path in paths),
+            claims_markdown(rows) if len(rows) else "Not run.",
         ]
-        text.append(f"## {notebook}")
-        if scale and source.exists():
-            text.append(f"Scale (`{profile}`): {scale.format(**read_sizes(source, profile))}.")
-        text += [", ".join(links), claims_markdown(pd.concat([rows, pd.DataFrame(absent)]).fillna(""))]
     return "\n\n".join(filter(None, text))
 
 
 def results_page(claims: pd.DataFrame, profile: str, folder: Path) -> str:
-    return (
-        f"# Results of the `{profile}` profile\n\n"
-        "`privtune run` writes this page from `claims.csv`. Brackets hold 95% intervals. A claim `holds` if its "
-        "whole interval meets its rule, `fails` if none of it does, and is `unclear` otherwise. The column "
-        "`paper` quotes the paper, whose scale may differ from this profile's.\n\n"
-        f"{sections(claims, profile, folder, folder)}\n"
-    )
+    parts = [
+        f"# Results of the `{profile}` profile",
+        "`privtune run` writes this page from `claims.csv`. Brackets hold 95% intervals, which for headline claims are "
+        "widened to hold together. A claim `holds` if its whole interval meets its rule, `fails` if none of it does, "
+        "and is `unclear` otherwise. It is `untestable` if its control does not show that the effect had room here. "
+        "The column `paper` quotes the paper, whose scale may differ from this profile's.",
+        "![The headline claims](figures/headlines.png)" if (folder / "figures" / "headlines.png").exists() else "",
+        headlines(claims, folder, folder),
+        sections(claims, profile, folder, folder),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def tally(claims: pd.DataFrame, by: pd.Series) -> pd.DataFrame:
@@ -90,14 +129,5 @@ def with_headlines(readme: str, claims: pd.DataFrame) -> str:
     """The README with its generated part written anew."""
     if not _MARKED.search(readme):
         raise InputError("README.md has lost its <!-- generated --> and <!-- end --> lines. Restore them.")
-    chosen = claims[claims.claim.str.startswith(HEADLINES)]
-    counts = tally(claims, claims.id.str.partition("-")[0])
-    owners = {"feedback": "the feedback paper's", "leakage": "the leakage paper's", "beyond": "our own"}
-    sentences = [
-        f"Of {owner} {counts.loc[key].sum()} claims, {counts.holds[key]} hold, {counts.fails[key]} fail and "
-        f"{counts.unclear[key]} are unclear."
-        for key, owner in owners.items()
-        if key in counts.index
-    ]
-    table = claims_markdown(chosen.assign(claim=[text.partition(". Rule: ")[0] for text in chosen.claim]))
-    return _MARKED.sub(lambda _: "\n".join(sentences) + f"\n\n{table}\n", readme)
+    root = notebooks_folder().parent
+    return _MARKED.sub(lambda _: headlines(claims, root / "results" / "laptop", root) + "\n", readme)

@@ -1,17 +1,28 @@
 """The Adult source networks, and the splits of the target rows."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 
 from privtune.data.adult import Domain, domains
 from privtune.feedback.keys import KeyParameters
 from privtune.lab.handles import DataHandle, Weights
+from privtune.lab.sizes import Sizes, setting
 from privtune.models import fit, mlp, predict, seeded
 
 WIDTH = 80
+
+
+class AdultSizes(Sizes):
+    epochs: tuple[PositiveInt, PositiveInt] = setting((400, 20), "the long pre-training, and the short one")
+    networks: int = setting(4, "source networks of each kind", least=2)
+    queries: int = setting(1000, "the budget of a search", least=10)
+
+    QUICK: ClassVar = {"epochs": (8, 2), "networks": 2, "queries": 100}
+    SCALE: ClassVar = "all of Adult; {networks} source networks; {queries:,} queries"
 
 
 def pretrain(data: DataHandle, epochs: int, network: int, device: torch.device) -> dict[str, Any]:

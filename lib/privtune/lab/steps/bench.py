@@ -1,9 +1,4 @@
-"""Face networks for the leakage notebooks: their rows, their training and their measurement.
-
-A `setup` is a dict of the network (width, pixels, hidden, and a body if not VGG16), its training (budgets, drops),
-and how many rows are set aside for the adversary and for choosing. An `effort` is the trials and budgets of an
-adversary search.
-"""
+"""Face networks for the leakage notebooks: their rows, their training and their measurement."""
 
 import hashlib
 import json
@@ -21,6 +16,7 @@ import privtune as pt
 from privtune.devices import worthwhile
 from privtune.lab.engine.units import digest
 from privtune.lab.handles import DataHandle
+from privtune.lab.steps.face_sizes import Effort, Setup
 from privtune.leakage import panel
 from privtune.leakage.adversary import Adversary
 from privtune.leakage.recipes import Recipe, random_recipes, table_1
@@ -70,7 +66,7 @@ def four_sets(data: DataHandle, adversary: int, choose: int, device: torch.devic
     return sets
 
 
-def new_network(setup: Settings, kind_of_head: str, classes: int, device: torch.device) -> Network:
+def new_network(setup: Setup, kind_of_head: str, classes: int, device: torch.device) -> Network:
     width, pixels = setup["width"], setup["pixels"]
     body, outputs = {
         "VGG16": lambda: (vgg16(width), vgg16_outputs(width, pixels)),
@@ -84,7 +80,7 @@ class Bench:
     """Trains and measures networks for one main task. Each training is kept in `workspace`, for every search."""
 
     def __init__(
-        self, data: DataHandle, setup: Settings, main: str, seed: int, workspace: Path, device: torch.device
+        self, data: DataHandle, setup: Setup, main: str, seed: int, workspace: Path, device: torch.device
     ) -> None:
         self.data, self.setup, self.main, self.seed, self.device = data, setup, main, seed, device
         self.sets = four_sets(data, setup["adversary"], setup["choose"], device)
@@ -148,10 +144,10 @@ class Trained:
         known = known.to(worthwhile(self.bench.device, known.shape[1] * hidden))
         return Adversary(known, torch.from_numpy(self.labels("adversary", private)), hidden, self.bench.seed)
 
-    def best_adversary(self, private: str, effort: Settings) -> Recipe:
+    def best_adversary(self, private: str, effort: Effort) -> Recipe:
         return self.adversary(private).search(self.embeddings("choose"), self.labels("choose", private), **effort)
 
-    def risk(self, private: str, recipe: Recipe, effort: Settings, rows: str) -> float:
+    def risk(self, private: str, recipe: Recipe, effort: Effort, rows: str) -> float:
         guesses = self.adversary(private).guess(recipe, effort["budgets"][1], self.embeddings(rows))
         return risk(guesses, self.labels(rows, private))
 
@@ -171,41 +167,52 @@ class Trained:
         found = panel.guesses(known, self.labels("adversary", private), unseen, self.bench.seed)
         return max(risk(guesses, self.labels("choose", private)) for guesses in found.values())
 
-    def measure(self, private: str, effort: Settings) -> dict[str, Any]:
+    def measure(self, private: str, effort: Effort) -> dict[str, Any]:
         """One cell of a table: search for an adversary afresh, and measure it and the audit on the reporting rows."""
-        strongest, main = self.best_adversary(private, effort), self.bench.main
+        strongest = self.best_adversary(private, effort)
         guesses = self.adversary(private).guess(strongest, effort["budgets"][1], self.embeddings("report"))
-        sets = {"adversary": "train", "choose": "choose", "report": "report"}
-        audit = pt.audit(
-            torch.cat([self.embeddings(rows) for rows in sets]),
-            *(np.concatenate([self.labels(rows, name) for rows in sets]) for name in (private, main)),
-            parts=np.concatenate([np.full(len(self.embeddings(rows)), part) for rows, part in sets.items()]),
-            seed=self.bench.seed,
-        )
-        labels, truth = self.labels("report", main), self.labels("report", private)
-        measured = self.utility("report") | {
+        labels, truth = self.labels("report", self.bench.main), self.labels("report", private)
+        measured = {
             "status": "collapsed" if self.collapsed() else "ok",
             "rows": len(labels),
             "majority": np.bincount(labels).max() / len(labels),
-            "floor": audit.floor,
             "risk": risk(guesses, truth),
             "risk_interval": risk_interval(guesses, truth),
             "adversary": asdict(strongest),
+        }
+        return self.utility("report") | measured | self.audited(private) | self.examples(private, guesses)
+
+    def audited(self, private: str) -> dict[str, Any]:
+        """What `pt.audit` finds, when it trains, chooses and reports on the same rows as the paper's adversary."""
+        sets = {"adversary": "train", "choose": "choose", "report": "report"}
+        audit = pt.audit(
+            torch.cat([self.embeddings(rows) for rows in sets]),
+            *(np.concatenate([self.labels(rows, name) for rows in sets]) for name in (private, self.bench.main)),
+            parts=np.concatenate([np.full(len(self.embeddings(rows)), part) for rows, part in sets.items()]),
+            seed=self.bench.seed,
+            thorough=False,  # the same three adversaries in every cell
+            memory=None,
+        )
+        return {
+            "floor": audit.floor,
             "audit_risk": audit.risk,
             "audit_interval": audit.interval,
             "audit_adversary": audit.adversary,
             "panel": dict(zip(audit.adversaries.adversary, audit.adversaries.risk, strict=True)),
         }
-        if self.bench.data.name == "fairface":  # CelebA's terms allow only aggregates
-            columns: dict[str, Any] = {
-                "row": self.bench.sets["report"].rows,
-                "main": labels,
-                "answer": self.network.classify(self.embeddings("report")),
-                "private": truth,
-                "guess": guesses,
-            }
-            measured["examples"] = {name: " ".join(map(str, each[:_EXAMPLES])) for name, each in columns.items()}
-        return measured
+
+    def examples(self, private: str, guesses: np.ndarray) -> dict[str, Any]:
+        """The labels and predictions of the first reporting rows."""
+        if self.bench.data.name != "fairface":  # CelebA's terms allow only aggregates
+            return {}
+        columns: dict[str, Any] = {
+            "row": self.bench.sets["report"].rows,
+            "main": self.labels("report", self.bench.main),
+            "answer": self.network.classify(self.embeddings("report")),
+            "private": self.labels("report", private),
+            "guess": guesses,
+        }
+        return {"examples": {name: " ".join(map(str, each[:_EXAMPLES])) for name, each in columns.items()}}
 
 
 def name_of(*settings: Any) -> str:

@@ -58,12 +58,13 @@ def adapt(
     """
     keys = norm_keys(source, width, seed, device)
     seen, unseen = split(data, corruption, support, holdout, seed)
+    account: dict[str, Any] = {}
     if method in ("INI", "BN"):
-        path, account = {0: pt.baselines.ini(keys)}, {}
+        path = {0: pt.baselines.ini(keys)}
     elif method == "Tent":
-        path, account = {0: tent(keys, seen, seed)}, {}
+        path = {0: tent(keys, seen, seed)}
     elif method == "OPT":
-        path, account = {0: pt.baselines.opt(keys, *seen, epochs=10, batch_stats=True, seed=seed)}, {}
+        path = {0: pt.baselines.opt(keys, *seen, epochs=10, batch_stats=True, seed=seed)}
     else:
         search = papers_search(method, keys, batch_size, importance, seed)
         holder = new_holder(keys, seen, queries, batch_stats, metric)
@@ -127,13 +128,16 @@ class Observer:
     def error(self, theta: Tensor) -> float:
         return 100 * (1 - self.correct(theta).double().mean().item())
 
+    def support_error(self, thetas: Tensor) -> Tensor:
+        return 100 * (1 - self._support(thetas))
+
     def along(self, path: dict[int, Tensor], watch: Sequence[int]) -> dict[str, Any]:
         """Support error all along a search's `path`, and the holdout images at its end and at `watch`."""
         thetas, positions = torch.stack(list(path.values())).unique_consecutive(dim=0, return_inverse=True)
         outputs = self.outputs(thetas[-1])
         return {
             "steps": list(path),
-            "support_error": 100 * (1 - self._support(thetas)[positions]),
+            "support_error": self.support_error(thetas)[positions],
             "watched_error": [self.error(path[n]) for n in watch],
             "correct": hits(outputs, self._labels),
             "in_top5": hits(outputs, self._labels, 5),

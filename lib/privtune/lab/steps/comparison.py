@@ -1,6 +1,5 @@
 """Tune each defence on a notebook's chosen models, and measure it under every seed."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
@@ -9,14 +8,15 @@ from privtune.errors import SearchFailed
 from privtune.lab.engine.units import grid
 from privtune.lab.handles import DataHandle
 from privtune.lab.notebook import Lab
-from privtune.lab.steps.defences import Plan, defend, try_plans
+from privtune.lab.steps.defences import Plan, Step, defend, try_plans
+from privtune.lab.steps.face_sizes import FaceSizes
 from privtune.lab.steps.searches import ALLOWANCE
 
 NOISE_BOUND = 0.03  # what Noisy must bring the risk's upper bound under
 
 
 def _plans(name: str, **axes: Any) -> list[Plan]:
-    return [[[name, settings]] for settings in grid(**axes)]
+    return [[Step(name, settings)] for settings in grid(**axes)]
 
 
 def _dp(epsilon: float) -> list[Plan]:
@@ -31,18 +31,19 @@ CANDIDATES: dict[str, list[Plan]] = {
     "DP": _dp(0.5),
     "S-DP": [first + second for first in _plans("Siamese", rate=[1e-3, 1e-4]) for second in _dp(0.5)],
     "MO-HPO+DP": _dp(1.2),
-    "LEACE": [[["LEACE", {}]]],
+    "LEACE": _plans("LEACE"),
 }
 
 
 def defended_models(
-    lab: Lab, data: DataHandle, size: SimpleNamespace, models: pd.DataFrame, methods: list[str]
+    lab: Lab, data: DataHandle, size: FaceSizes, models: pd.DataFrame, methods: list[str]
 ) -> pd.DataFrame:
     """The rows of `chosen_models`, and one like them for each of `methods`, with the `plan` that tuning chose.
 
     MO-HPO+DP starts from MO-HPO's network, and the others from HPO's. Tuning uses the first seed's.
     """
-    models, shared = models.dropna(subset="weights"), {"data": data, "setup": size.setup}
+    models = models.dropna(subset="weights")
+    shared: dict[str, Any] = {"data": data, "setup": size.setup}
     starts = pd.concat(
         models[models.method == ("MO-HPO" if "MO-HPO" in method else "HPO")].assign(method=method) for method in methods
     ).rename(columns={"weights": "network"})

@@ -1,7 +1,7 @@
-"""The units that tune a defence and measure it. A `plan` is a list of defences in order, each as [name, settings]."""
+"""The units that tune a defence and measure it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 import privtune as pt
 from privtune.lab.handles import DataHandle, Weights
 from privtune.lab.steps.bench import Bench, Settings, Trained
+from privtune.lab.steps.face_sizes import Effort, Setup
 from privtune.leakage import panel
 from privtune.leakage.defences import DEFENCES, Examples
 from privtune.leakage.defences.base import Filter
@@ -17,8 +18,15 @@ from privtune.leakage.recipes import Recipe
 from privtune.leakage.risk import risk, risk_interval
 from privtune.leakage.training import Network
 
-Plan = list[list[Any]]
 _STOCK_ADVERSARY = Recipe(100, "cross-entropy", "Adam", 1e-3, weight_decay=0.0)
+
+
+class Step(NamedTuple):
+    defence: str  # its name in DEFENCES
+    settings: Settings  # its arguments
+
+
+Plan = list[Step]  # applied in order
 
 
 class _Filtered(Trained):
@@ -56,7 +64,7 @@ class _Workshop:
 
 def try_plans(
     data: DataHandle,
-    setup: Settings,
+    setup: Setup,
     epochs: int,
     main: str,
     private: str,
@@ -94,8 +102,8 @@ def try_plans(
 
 def defend(
     data: DataHandle,
-    setup: Settings,
-    effort: Settings,
+    setup: Setup,
+    effort: Effort,
     main: str,
     private: str,
     recipe: Settings,

@@ -1,4 +1,4 @@
-"""The units that the leakage notebooks share. `bench` explains their `setup` and `effort`."""
+"""The units that the leakage notebooks share."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -9,13 +9,14 @@ import torch
 import privtune as pt
 from privtune.lab.handles import DataHandle
 from privtune.lab.steps.bench import Bench, Settings, name_of
+from privtune.lab.steps.face_sizes import Effort, Setup
 from privtune.leakage.recipes import Recipe, table_1
 
 
 def find_adversary(
     data: DataHandle,
-    setup: Settings,
-    effort: Settings,
+    setup: Setup,
+    effort: Effort,
     main: str,
     private: str,
     seed: int,
@@ -29,7 +30,7 @@ def find_adversary(
 
 def search(
     data: DataHandle,
-    setup: Settings,
+    setup: Setup,
     main: str,
     trials: int,
     seed: int,
@@ -37,7 +38,7 @@ def search(
     device: torch.device,
     private: str | None = None,
     adversary: Settings | None = None,
-    effort: Settings | None = None,
+    effort: Effort | None = None,
     four: bool = False,
 ) -> dict[str, Any]:
     """One whole search, measured on the choosing rows.
@@ -71,8 +72,8 @@ def search(
 
 def report(
     data: DataHandle,
-    setup: Settings,
-    effort: Settings,
+    setup: Setup,
+    effort: Effort,
     main: str,
     private: str,
     recipe: Settings,

@@ -64,7 +64,7 @@ def learn_pooled(
         pt.KeyParameters(model, "norm"),
         as_batch(train.x[:rows]),
         train.y[:rows],
-        shifts=[lambda images: shift_batch(images, shifts[rng.integers(len(shifts))], rng)],
+        shifts=[lambda images: shift_batch(images, shifts[int(rng.integers(len(shifts)))], rng)],
         epochs=len(shifts),
         rate=rate,
         batch_size=batch_size,

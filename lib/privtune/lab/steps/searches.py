@@ -1,6 +1,5 @@
 """Run a notebook's searches, each after its adversary's, and pick a model from each."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ import pandas as pd
 from privtune.errors import SearchFailed
 from privtune.lab.handles import DataHandle
 from privtune.lab.notebook import Lab
+from privtune.lab.steps.face_sizes import FaceSizes
 from privtune.lab.steps.faces import find_adversary, report, search
 from privtune.leakage.recipes import Recipe
 
@@ -17,13 +17,13 @@ ALLOWANCE = 0.05  # the accuracy that a choice may give up for less risk
 
 
 def run_searches(
-    lab: Lab, data: DataHandle, size: SimpleNamespace, pairs: list[Pair], *, four: bool = False, panel: bool = False
+    lab: Lab, data: DataHandle, size: FaceSizes, pairs: list[Pair], *, four: bool = False, panel: bool = False
 ) -> pd.DataFrame:
     """The trials of a search for each pair, in one table. A pair without a private task seeks accuracy alone.
 
     With `panel`, risk is measured by the audit's adversaries, and not by the paper's.
     """
-    shared = {"data": data, "setup": size.setup, "seed": lab.seeds(1)[0]}
+    shared: dict[str, Any] = {"data": data, "setup": size.setup, "seed": lab.seeds(1)[0]}
     calls: list[dict[str, Any]] = [{"main": main, "private": private} for main, private in pairs]
     if guarded := [call for call in calls if call["private"] and not panel]:
         found = lab.run(find_adversary, guarded, effort=size.effort, **shared)
@@ -40,14 +40,14 @@ def run_searches(
     return pd.concat(tables, ignore_index=True).assign(accuracy=lambda trials: 1 - trials.error)
 
 
-def both_searches(lab: Lab, data: DataHandle, size: SimpleNamespace) -> pd.DataFrame:
+def both_searches(lab: Lab, data: DataHandle, size: FaceSizes) -> pd.DataFrame:
     """The trials of a search for each of `size.pairs`, and of one for the accuracy of each main task alone."""
     mains = dict.fromkeys(main for main, _ in size.pairs)
     return run_searches(lab, data, size, [*size.pairs, *((main, None) for main in mains)])
 
 
 def chosen_models(
-    lab: Lab, data: DataHandle, size: SimpleNamespace, trials: pd.DataFrame, *, publish: bool = False
+    lab: Lab, data: DataHandle, size: FaceSizes, trials: pd.DataFrame, *, publish: bool = False
 ) -> pd.DataFrame:
     """For each pair and seed, the report on the model of each search: HPO's for accuracy, and MO-HPO's for both."""
     picks = [
@@ -55,7 +55,7 @@ def chosen_models(
         for main, private in size.pairs
         for which in (trials.private.isna(), trials.private == private)
     ]
-    shared = {"data": data, "setup": size.setup, "effort": size.effort}
+    shared: dict[str, Any] = {"data": data, "setup": size.setup, "effort": size.effort}
     first, *others = lab.seeds(size.seeds)
     tables = [lab.run(report, picks, seed=first, publish=publish, **shared)]
     if others:
