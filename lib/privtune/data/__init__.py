@@ -17,7 +17,7 @@ from privtune.errors import InputError
 
 __all__ = ["NAMES", "Data", "Part", "data_root", "is_present", "load", "reader"]
 
-NAMES = ("adult", "amazon", "celeba", "cifar10", "cifar10c", "fairface", "visda")
+NAMES = ("adult", "amazon", "celeba", "cifar10", "cifar10c", "fairface", "mhpo_runs", "visda")
 
 
 def reader(name: str) -> ModuleType:
