@@ -9,20 +9,21 @@ import pytest
 
 from conftest import ROOT
 from privtune.lab import summary
-from privtune.lab.claims import read_claims
+from privtune.lab.claims import HEADLINES_EACH, read_claims
 from privtune.lab.engine import runner
 from privtune.lab.engine.options import Options
 from privtune.lab.engine.records import read_record
 
 LAPTOP = ROOT / "results" / "laptop"
 CLAIMS = read_claims(LAPTOP / "claims.csv")
+JUDGING = sorted(set(CLAIMS.notebook))
 NOTEBOOKS = pytest.mark.parametrize("path", runner.select(None), ids=lambda path: path.stem)
 
 
 def claims_with_files(folder, notebook):
     """The notebook's claims, once it is seen that each of its results has claims and both of its files."""
     claims = pd.read_csv(folder / "claims.csv").query("notebook == @notebook")
-    assert set(claims.id) == set(summary.RESULTS[notebook][0].split())
+    assert set(claims.id) == set(CLAIMS.id[CLAIMS.notebook == notebook])
     for name in claims.id:
         endings = {path.suffix for kind in ("figures", "tables") for path in (folder / kind).glob(f"{name}.*")}
         assert {".png", ".pdf"} <= endings or {".csv", ".tex"} <= endings, name
@@ -33,11 +34,11 @@ def claims_with_files(folder, notebook):
 def test_quick_from_scratch(path, tmp_path):
     outcome = runner.run_notebook(path, Options("quick", out=str(tmp_path)))
     assert outcome.status == "ok", outcome.message
-    if path.stem in summary.RESULTS:
+    if path.stem in JUDGING:
         assert set(claims_with_files(tmp_path, path.stem).verdict) == {"not run"}
 
 
-@pytest.mark.parametrize("notebook", sorted(summary.RESULTS))
+@pytest.mark.parametrize("notebook", JUDGING)
 def test_the_committed_results_are_complete(notebook):
     claims = claims_with_files(LAPTOP, notebook)
     assert set(claims.id[claims.verdict == "not run"]) <= {"feedback-visda"}
@@ -51,7 +52,7 @@ def test_the_committed_outputs_are_a_rerun_without_data(path):
     assert not any("injected-parameters" in cell.metadata.get("tags", []) for cell in cells)
     printed = "".join(output.get("text", "") for cell in cells for output in cell.outputs)
     assert not re.search(r"computed \d|real data|/(home|root|tmp|Users)/|site-packages", printed)
-    assert "computed nothing" in printed or path.stem not in summary.RESULTS
+    assert "computed nothing" in printed or path.stem not in JUDGING
 
 
 def shown(notebook):
@@ -59,7 +60,7 @@ def shown(notebook):
     return [output.get("data", {}).get("text/markdown") for cell in cells for output in cell.get("outputs", [])]
 
 
-@pytest.mark.parametrize("notebook", sorted(summary.RESULTS))
+@pytest.mark.parametrize("notebook", JUDGING)
 def test_claims_csv_is_what_the_records_give(notebook):
     # nbval shows that the stored outputs come from the records.
     assert summary.claims_markdown(CLAIMS.query("notebook == @notebook")) in shown(notebook)
@@ -73,9 +74,32 @@ def test_the_generated_pages_follow_claims_csv():
     assert summary.sections(CLAIMS, "laptop", LAPTOP, ROOT / "notebooks") in shown("16_claims")
 
 
-def test_an_id_without_a_claim_is_shown_as_not_run():
-    page = summary.results_page(CLAIMS.query("id != 'feedback-fig8'"), "laptop", LAPTOP)
-    assert "| feedback-fig8 |  |  |  | not run |" in page
+def test_a_notebook_without_claims_is_shown_as_not_run():
+    assert "Not run." not in summary.results_page(CLAIMS, "laptop", LAPTOP)
+    assert "Not run." in summary.results_page(CLAIMS.query("notebook != '03_adult_fairness'"), "laptop", LAPTOP)
+
+
+def test_keys_controls_and_headlines_are_in_order():
+    verdicts, headlines = dict(zip(CLAIMS.key, CLAIMS.verdict, strict=True)), CLAIMS[CLAIMS.headline == "yes"]
+    assert CLAIMS.key.is_unique and set(CLAIMS.control) <= {"", *CLAIMS.key}
+    assert len(headlines) >= 10 and summary.source_of(headlines).value_counts().max() <= HEADLINES_EACH
+    assert all(verdicts.get(control) == "holds" for control in headlines.control[headlines.verdict == "fails"])
+
+
+@NOTEBOOKS
+def test_every_link_opens_from_the_folder_that_jupyterlab_is_given(path):
+    root = ROOT / re.search(r"jupyter lab --notebook-dir=(\S+) ", (ROOT / "README.md").read_text())[1]
+    written = [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown"]
+    prose = re.sub(r"```.*?```", "", "\n".join(filter(None, written + shown(path.stem))), flags=re.DOTALL)
+    for link in re.findall(r"(?<!\\)\]\((?!https?:)([^)#]+)", prose):
+        target = (path.parent / link).resolve()
+        assert target.is_file() and target.is_relative_to(root), link
+
+
+@NOTEBOOKS
+def test_no_notebook_imports_the_engine_and_the_library_names_none(path):
+    assert "lab.engine" not in path.read_text()
+    assert not [each for each in (ROOT / "lib").rglob("*.py") if path.stem in each.read_text()]
 
 
 def test_every_result_of_both_papers_has_a_notebook():
@@ -83,8 +107,7 @@ def test_every_result_of_both_papers_has_a_notebook():
     leakage = "fig2a fig2b fig3 fig4 fig5a fig5b fig6 fig7 fig8 table2 table3 table4 table5"
     sources = {"feedback": feedback, "leakage": leakage, "beyond": "guided audit"}
     wanted = [f"{source}-{name}" for source, names in sources.items() for name in names.split()]
-    assert sorted(name for ids, _ in summary.RESULTS.values() for name in ids.split()) == sorted(wanted)
-    assert set(summary.RESULTS) <= {path.stem for path in runner.select(None)}
+    assert set(CLAIMS.id) >= set(wanted)
 
 
 def test_the_committed_records_are_whole_and_from_real_data():
@@ -94,7 +117,7 @@ def test_the_committed_records_are_whole_and_from_real_data():
 
 def test_a_changed_setting_without_data_names_the_file_and_suggests_quick(tmp_path):
     original = (ROOT / "notebooks" / "02_adult.ipynb").read_text()
-    changed = original.replace(r"\"queries\": 1000", r"\"queries\": 900")
+    changed = original.replace("lab.sizes(CensusSizes)", "lab.sizes(CensusSizes, queries=900)")
     assert changed != original
     (tmp_path / "02_adult.ipynb").write_text(changed)
     with pytest.raises(papermill.PapermillExecutionError) as caught:
