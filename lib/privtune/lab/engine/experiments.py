@@ -202,7 +202,7 @@ class Experiments:
         for unit, old, new in pairs:
             differing.update(reasons := verify.what_differs(old, new, self._proven))
             found += [f"{unit}: {text}" for text in verify.mismatches(unit, old, new, stored if reasons else None)]
-        names = ", ".join(dict.fromkeys(unit.function.__name__ for unit, _ in chosen))
+        names = ", ".join(sorted({unit.function.__name__ for unit, _ in chosen}))
         how = f", compared within their statistical spread (other {', '.join(sorted(differing))})" if differing else ""
         print(f"{names}: recomputed {len(chosen)} unit(s){how}: {len(found) or 'no'} problem(s).")
         self.problems += found
