@@ -120,7 +120,7 @@ def score(
     """`method` on one of the 15 corruptions, with the images and the holder of `cifar.adapt`.
 
     Guided search leaves out the directions named in `without`. Holdout error is also recorded after each number of
-    queries in `watch`.
+    queries in `watch`. If `settings` has an `epsilon` and a `clip`, the scores come from `private_holder`.
     """
     keys = pt.KeyParameters(source.load_into(resnet26(width)).to(device), "norm")
     parts = split(data, corruption, support, holdout, seed)
@@ -130,6 +130,15 @@ def score(
 def shift_batch(images: Tensor, name: str, rng: np.random.Generator) -> Tensor:
     """A named shift of uint8 `images` [rows, 3, size, size]."""
     return as_batch(shift(images.permute(0, 2, 3, 1).cpu().numpy(), name, rng))
+
+
+def private_holder(
+    keys: pt.KeyParameters, seen: Labelled, queries: int, batch_stats: int, epsilon: float, clip: float
+) -> pt.DataHolder:
+    """One image moves its whole batch, so each batch's log-likelihoods are centred and clipped together."""
+    return pt.DataHolder(
+        keys, *seen, metric="neg_log_loss", budget=queries, batch_stats=batch_stats, epsilon=epsilon, clip=clip
+    )
 
 
 def _chosen(directions: Weights | None, without: Sequence[str]) -> dict[str, Tensor]:
@@ -154,7 +163,11 @@ def _adapted(
         return {"correct": observer.correct(tent(keys, seen, seed, **settings))}
     if method == "pooled":
         return {"correct": observer.correct(keys.vector().cpu() + directions["pooled"])}
-    holder = new_holder(keys, seen, queries, batch_stats)
+    if "epsilon" in settings:
+        settings = dict(settings)
+        holder = private_holder(keys, seen, queries, batch_stats, settings.pop("epsilon"), settings.pop("clip"))
+    else:
+        holder = new_holder(keys, seen, queries, batch_stats)
     search = {
         "Guided": lambda: pt.GuidedSearch(keys, list(directions.values()), seed=seed, **settings),
         "LCPS": lambda: pt.LCPS(keys, seed=seed, **settings),
@@ -166,6 +179,8 @@ def _adapted(
         "watched_error": [observer.error(run.snapshots[n]) for n in watch],
         "correct": observer.correct(run.theta),
     }
+    if holder.epsilon:
+        result["epsilon_spent"] = holder.epsilon_spent
     if isinstance(search, pt.GuidedSearch):
         mix = dict(zip(directions, search.mix.tolist(), strict=True))
         result |= {"mix": mix, "correct_unasked": observer.correct(run.snapshots[0])}
