@@ -102,6 +102,16 @@ def test_a_plan_on_stored_embeddings_equals_the_defended_network(tmp_path):
     assert not torch.allclose(whole, plain.embeddings("report"), atol=0.01)
 
 
+def test_on_frozen_features_the_prediction_alone_keeps_the_answers_and_drops_the_leak(tmp_path):
+    bench = Bench(SMALL, SETUP | {"body": "DINOv2", "width": 32}, "gender", 0, tmp_path, torch.device("cpu"))
+    safetensors.torch.save_file(bench.trained(RECIPE, 9).network.state_dict(), tmp_path / "network")
+    workshop = _Workshop(bench, asdict(RECIPE), Weights("", tmp_path / "network"), "race")
+    plain, answer = (workshop.defended(plan) for plan in ([], CANDIDATES["prediction"][0]))
+    assert answer.utility("report") == plain.utility("report") and plain.utility("report")["error"] < 0.1
+    assert answer.embeddings("report").unique(dim=0).tolist() == [[0, 1], [1, 0]]
+    assert plain.probe_risks()["probe_race"] > 0.2 > 0.1 > answer.probe_risks()["probe_race"]
+
+
 def test_the_noises_have_their_stated_sizes():
     z = 50 * torch.randn(20000, 3) * torch.tensor([1.0, 0.1, 0.01]) + 7
     assert (Noisy(2).fit(z, None)(z) - z).std() == pytest.approx(2 * z.var(0).mean().item() ** 0.5, rel=0.02)
@@ -136,7 +146,7 @@ def test_the_rules_that_pick_a_plan():
 
 
 def test_tuning_includes_the_papers_settings():
-    assert CANDIDATES["DP"][0] == [["DP", {"epsilon": 0.5, "components": 8, "spread": None}]]
+    assert CANDIDATES["DP"][0] == [("DP", {"epsilon": 0.5, "components": 8, "spread": None})]
     for method, epsilon in (("DP", 0.5), ("S-DP", 0.5), ("MO-HPO+DP", 1.2)):
         assert {plan[-1][1]["epsilon"] for plan in CANDIDATES[method]} == {epsilon}
 
@@ -166,7 +176,7 @@ def test_a_count_is_bounded_by_the_sure_and_the_possible():
 def test_the_paper_profiles_second_network_takes_a_step():
     size = sizes("11", "paper")
     setup, pixels = size["setup"], size["faces"]["size"]
-    assert (setup["body"], setup["width"], setup["budgets"], size["trials"]) == ("IR-SE-50", 64, [5, 120], 80)
+    assert (setup["body"], setup["width"], setup["budgets"], size["trials"]) == ("IR-SE-50", 64, (5, 120), 80)
     body = ir_se.ir_se_50(setup["width"], setup["pixels"])
     assert sum(isinstance(m, nn.Conv2d) and m.kernel_size == (3, 3) for m in body.modules()) + 1 == 50
     network, before = Network(body, head("ArcFace", 512, 7, 0), setup["pixels"]), body[1].weight.clone()

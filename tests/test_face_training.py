@@ -125,7 +125,7 @@ def test_the_rule_that_picks_a_model():
 def test_the_paper_profiles_network_takes_a_step():
     size = sizes("08", "paper")
     width, pixels, hidden = (size["setup"][name] for name in ("width", "pixels", "hidden"))
-    assert (size["trials"], size["setup"]["budgets"], vgg16_outputs(width, pixels)) == (80, [5, 120], 4608)
+    assert (size["trials"], size["setup"]["budgets"], vgg16_outputs(width, pixels)) == (80, (5, 120), 4608)
     network = Network(vgg16(width), head("Linear", 4608, 7, hidden), pixels)
     images, before = (
         torch.randint(256, (2, 3, *[size["faces"]["size"]] * 2), dtype=torch.uint8),

@@ -34,9 +34,12 @@ class Schedule:
 
 
 class Network(nn.Module):
-    """A `body` that embeds crops of `pixels`, and a `head` that classifies the embedding."""
+    """A `body` that embeds crops of `pixels`, and a `head` that classifies the embedding.
 
-    def __init__(self, body: nn.Module, head: nn.Module, pixels: int) -> None:
+    Without `pixels`, its "images" are the features of a frozen network, and are taken as they are.
+    """
+
+    def __init__(self, body: nn.Module, head: nn.Module, pixels: int | None) -> None:
         super().__init__()
         self.body, self.head, self.pixels = body, head, pixels
 
@@ -45,6 +48,8 @@ class Network(nn.Module):
 
     def augmented(self, images: Tensor) -> Tensor:
         """The embeddings of random crops, for training. They are float32, since a margin head magnifies rounding."""
+        if self.pixels is None:
+            return self.body(images)
         crops = self._crop(flip_and_shift(images, (images.shape[-1] - self.pixels) // 2))
         with mixed_precision(images.device):
             return self.body(crops).float()
@@ -57,6 +62,8 @@ class Network(nn.Module):
         return predict(self.eval().head, embeddings, batch_size=4096).argmax(dim=1).numpy()
 
     def _crop(self, images: Tensor) -> Tensor:
+        if self.pixels is None:
+            return images
         margin = (images.shape[-1] - self.pixels) // 2
         return images[:, :, margin : margin + self.pixels, margin : margin + self.pixels]
 

@@ -14,3 +14,11 @@ def mlp(inputs: int, width: int) -> nn.Sequential:
         nn.ReLU(),
         nn.Linear(width, 1, bias=False),
     )
+
+
+def projector(inputs: int, hidden: int, width: int) -> nn.Sequential:
+    """What is trained on top of frozen features, and gives an embedding of `width` values."""
+    return nn.Sequential(
+        *(nn.Linear(inputs, hidden), nn.BatchNorm1d(hidden), nn.ReLU()),
+        *(nn.Linear(hidden, width), nn.BatchNorm1d(width), nn.ReLU()),
+    )

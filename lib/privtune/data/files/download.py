@@ -1,15 +1,13 @@
 """Checksummed downloads, which leave either the right file or none."""
 
 import os
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from privtune.errors import MissingData
+import pooch
 
-with warnings.catch_warnings(action="ignore"):  # in a notebook it asks for widgets, though its text bar works
-    import pooch
+from privtune.errors import MissingData
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from filelock import FileLock
 from torch import Tensor
 
 import privtune as pt
+from privtune.data import pretrained
 from privtune.devices import worthwhile
 from privtune.lab.engine.units import digest
 from privtune.lab.handles import DataHandle
@@ -24,6 +25,7 @@ from privtune.leakage.risk import balanced_accuracy, risk, risk_interval
 from privtune.leakage.training import Network, Schedule, is_collapsed, train
 from privtune.models import ir_se, seeded
 from privtune.models.heads import head
+from privtune.models.mlp import projector
 from privtune.models.vgg import vgg16, vgg16_outputs
 
 Settings = dict[str, Any]
@@ -66,8 +68,21 @@ def four_sets(data: DataHandle, adversary: int, choose: int, device: torch.devic
     return sets
 
 
+@lru_cache(maxsize=1)
+def frozen_sets(data: DataHandle, adversary: int, choose: int, device: torch.device) -> dict[str, Faces]:
+    """The `four_sets` with DINOv2's features for images, standardised on the rows that train the network."""
+    sets = four_sets(data, adversary, choose, torch.device("cpu"))
+    features = (pretrained.stand_in_features if data.stand_in else pretrained.dinov2_features)(data.load())
+    own = {name: features["validation" if name == "report" else "train"][each.rows] for name, each in sets.items()}
+    deviation, mean = torch.std_mean(own["network"], dim=0)
+    return {name: replace(each, images=((own[name] - mean) / deviation).to(device)) for name, each in sets.items()}
+
+
 def new_network(setup: Setup, kind_of_head: str, classes: int, device: torch.device) -> Network:
     width, pixels = setup["width"], setup["pixels"]
+    if setup.get("body") == "DINOv2":
+        on_top = projector(pretrained.FEATURES, 2 * setup["hidden"], width)
+        return Network(on_top, head(kind_of_head, width, classes, setup["hidden"]), None).to(device)
     body, outputs = {
         "VGG16": lambda: (vgg16(width), vgg16_outputs(width, pixels)),
         "IR-SE-50": lambda: (ir_se.ir_se_50(width, pixels), ir_se.OUTPUTS),
@@ -83,7 +98,8 @@ class Bench:
         self, data: DataHandle, setup: Setup, main: str, seed: int, workspace: Path, device: torch.device
     ) -> None:
         self.data, self.setup, self.main, self.seed, self.device = data, setup, main, seed, device
-        self.sets = four_sets(data, setup["adversary"], setup["choose"], device)
+        sets = frozen_sets if setup.get("body") == "DINOv2" else four_sets
+        self.sets = sets(data, setup["adversary"], setup["choose"], device)
         self.classes, self.full = len(data.load().attributes[main]), setup["budgets"][1]
         self.folder = workspace / name_of(data.load().fingerprint, setup, main, seed)
 

@@ -5,6 +5,8 @@ from typing import Any, ClassVar, Literal, TypeAlias
 from pydantic import PositiveInt
 
 from privtune.data.corruptions import CORRUPTIONS
+from privtune.data.shifts import DEVELOPMENT
+from privtune.errors import InputError
 from privtune.lab.sizes import Sizes, setting
 
 Corruption: TypeAlias = Literal[tuple(CORRUPTIONS)]  # type: ignore[valid-type]
@@ -82,3 +84,41 @@ class CifarSizes(Sizes):
     @property
     def origin(self) -> str:
         return "Official CIFAR-10-C" if self.official else "Our own corruptions, not the official CIFAR-10-C"
+
+
+class RehearsalSizes(CifarSizes):
+    """For guided search, whose provider learns directions and rehearses on its own training images."""
+
+    public: int = setting(25000, "the first training images, on which directions are learnt", least=2)
+    lesson_batch: int = setting(50, "the images in one step of that", least=2)
+    rehearse_from: int = setting(25000, "the first training image of a rehearsal's support set", least=0)
+    rehearse_on: int = setting(4500, "the images after that set, which judge a rehearsal", least=2)
+    rehearsals: list[str] = setting(["mosaic", "low_rank", "reflection", "crystallise"], "the development shifts")
+    guided_queries: int = setting(100, "the budget of guided search", least=10)
+
+    QUICK: ClassVar = {"public": 20, "lesson_batch": 10, "rehearse_from": 340, "rehearse_on": 20}
+    QUICK |= {"rehearsals": ["mosaic"], "guided_queries": 10}
+    PAPER: ClassVar = {"public": 40000, "lesson_batch": 200, "rehearse_from": 40000, "rehearse_on": 5000}
+    PAPER |= {"rehearsals": list(DEVELOPMENT)}
+
+    def check(self) -> None:
+        super().check()
+        rehearsed = self.rehearse_from + self.support + self.rehearse_on
+        self.at_least("source_images", max(self.public, rehearsed), "to keep the provider off the holder's images")
+        if unknown := set(self.rehearsals) - set(DEVELOPMENT):
+            raise InputError(f"The size 'rehearsals' has {unknown}. Choose from: {', '.join(DEVELOPMENT)}.")
+
+    @property
+    def lesson(self) -> dict[str, Any]:
+        """For `learn` and `learn_pooled`."""
+        return {"rows": self.public, "rate": 0.03, "batch_size": self.lesson_batch}
+
+    @property
+    def rehearsal(self) -> dict[str, Any]:
+        """For `develop`, on top of `rows`."""
+        return {"first": self.rehearse_from, "holdout": self.rehearse_on}
+
+    def guided_call(self, corruption: str) -> dict[str, Any]:
+        """For `score`. Guided search is watched on the way, where the slow searches are too."""
+        stops = [n for n in (10, 30, 60) if n < self.guided_queries]
+        return {"corruption": corruption, "watch": stops if corruption in self.duel else []}

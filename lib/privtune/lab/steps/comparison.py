@@ -32,15 +32,17 @@ CANDIDATES: dict[str, list[Plan]] = {
     "S-DP": [first + second for first in _plans("Siamese", rate=[1e-3, 1e-4]) for second in _dp(0.5)],
     "MO-HPO+DP": _dp(1.2),
     "LEACE": _plans("LEACE"),
+    "MO-HPO+noise": _plans("Noisy", noise=[0.1, 0.03, 0.3, 1]),
+    "prediction": _plans("Prediction"),
 }
 
 
 def defended_models(
-    lab: Lab, data: DataHandle, size: FaceSizes, models: pd.DataFrame, methods: list[str]
+    lab: Lab, data: DataHandle, size: FaceSizes, models: pd.DataFrame, methods: list[str], allowance: float = ALLOWANCE
 ) -> pd.DataFrame:
     """The rows of `chosen_models`, and one like them for each of `methods`, with the `plan` that tuning chose.
 
-    MO-HPO+DP starts from MO-HPO's network, and the others from HPO's. Tuning uses the first seed's.
+    Those named after MO-HPO start from its network, and the others from HPO's. Tuning uses the first seed's.
     """
     models = models.dropna(subset="weights")
     shared: dict[str, Any] = {"data": data, "setup": size.setup}
@@ -53,7 +55,9 @@ def defended_models(
     tuning = first[call].assign(plans=[CANDIDATES[method][:: size.stride] for method in first.method])
     tried = lab.run(try_plans, tuning.to_dict("records"), epochs=size.effort["budgets"][1], **shared)
     chosen = {
-        (row.main, row.private, method): choose_plan(method, pd.DataFrame(row.table).assign(plan=row.plans), row.before)
+        (row.main, row.private, method): choose_plan(
+            method, pd.DataFrame(row.table).assign(plan=row.plans), row.before, allowance
+        )
         for method, row in zip(first.method, tried.itertuples(), strict=True)
     }
     picks = pd.DataFrame([chosen[key] for key in zip(starts.main, starts.private, starts.method, strict=True)])
@@ -64,7 +68,7 @@ def defended_models(
     return pd.concat([models.assign(reached=True), cells], ignore_index=True)
 
 
-def choose_plan(method: str, tried: pd.DataFrame, before: float) -> dict[str, Any]:
+def choose_plan(method: str, tried: pd.DataFrame, before: float, allowance: float = ALLOWANCE) -> dict[str, Any]:
     """Noisy takes the least noise that meets its bound, or else the most, marked as not `reached`.
 
     The others take the least risk within the allowance of the accuracy `before`, or else the best accuracy. They
@@ -77,7 +81,7 @@ def choose_plan(method: str, tried: pd.DataFrame, before: float) -> dict[str, An
         enough = tried[tried.bound < NOISE_BOUND]
         return {"plan": enough.plan.iloc[0] if len(enough) else tried.plan.iloc[-1], "reached": len(enough) > 0}
     usable = tried[tried.collapsed == tried.collapsed.min()]
-    near = usable[usable.accuracy >= before - ALLOWANCE]
+    near = usable[usable.accuracy >= before - allowance]
     return {"plan": usable.plan[near.risk.idxmin() if len(near) else usable.accuracy.idxmax()], "reached": True}
 
 

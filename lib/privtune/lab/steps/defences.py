@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import privtune as pt
 from privtune.lab.handles import DataHandle, Weights
@@ -22,7 +22,7 @@ _STOCK_ADVERSARY = Recipe(100, "cross-entropy", "Adam", 1e-3, weight_decay=0.0)
 
 
 class Step(NamedTuple):
-    defence: str  # its name in DEFENCES
+    defence: str  # its name in DEFENCES, or "Prediction"
     settings: Settings  # its arguments
 
 
@@ -41,6 +41,21 @@ class _Filtered(Trained):
             return self.network.body.get_submodule("1")(self._before.embeddings(rows).to(self.bench.device)).cpu()
 
 
+class _Answer(nn.Module):
+    """The highest logit as one, and the others as zero."""
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return nn.functional.one_hot(logits.argmax(dim=1), logits.shape[1]).float()
+
+
+def _prediction_only(before: Trained) -> Trained:
+    """The plain baseline: the network's answer is all that leaves the device."""
+    network, classes = before.network, before.bench.classes
+    repeat = nn.Linear(classes, classes, bias=False, device=before.bench.device)
+    nn.init.eye_(repeat.weight)
+    return Trained(before.bench, Network(nn.Sequential(network.body, network.head, _Answer()), repeat, network.pixels))
+
+
 class _Workshop:
     """Applies plans to one stored network. Plans that begin alike share that work."""
 
@@ -56,6 +71,8 @@ class _Workshop:
         if (start := str(plan[:-1])) not in self._starts:
             self._starts[start] = self.defended(plan[:-1])
         before, (name, settings) = self._starts[start], plan[-1]
+        if name == "Prediction":
+            return _prediction_only(before)
         defence, given = DEFENCES[name](**settings), (self.examples, self.bench.setup["hidden"], self.bench.seed)
         if isinstance(defence, Filter):
             return _Filtered(before, defence.attach(before.network, before.embeddings("network"), *given))

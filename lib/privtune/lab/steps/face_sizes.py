@@ -34,7 +34,7 @@ class Effort(TypedDict):
 
 
 class FaceSizes(Sizes):
-    body: Literal["VGG16", "IR-SE-50"] = setting("VGG16", "the embedding network")
+    body: Literal["VGG16", "IR-SE-50", "DINOv2"] = setting("VGG16", "the embedding network")
     width: int = setting(8, "channels in its first stage", least=1)
     pixels: int = setting(32, "the side of a crop, cut from an image a seventh larger", least=16)
     hidden: int = setting(128, "width of the Linear head and of the adversary", least=1)
@@ -94,8 +94,9 @@ class FaceSizes(Sizes):
 
     @property
     def faces(self) -> dict[str, Any]:
-        """For `lab.dataset`. The paper crops 112 pixels from 128."""
-        return {"size": self.pixels * 8 // 7, "train": self.train, "validation": self.validation}
+        """For `lab.dataset`. The paper crops 112 pixels from 128, and a frozen network sees each face whole."""
+        size = self.pixels if self.body == "DINOv2" else self.pixels * 8 // 7
+        return {"size": size, "train": self.train, "validation": self.validation}
 
     @property
     def setup(self) -> Setup:

@@ -17,13 +17,21 @@ ALLOWANCE = 0.05  # the accuracy that a choice may give up for less risk
 
 
 def run_searches(
-    lab: Lab, data: DataHandle, size: FaceSizes, pairs: list[Pair], *, four: bool = False, panel: bool = False
+    lab: Lab,
+    data: DataHandle,
+    size: FaceSizes,
+    pairs: list[Pair],
+    *,
+    four: bool = False,
+    panel: bool = False,
+    seed: int | None = None,
 ) -> pd.DataFrame:
     """The trials of a search for each pair, in one table. A pair without a private task seeks accuracy alone.
 
     With `panel`, risk is measured by the audit's adversaries, and not by the paper's.
     """
-    shared: dict[str, Any] = {"data": data, "setup": size.setup, "seed": lab.seeds(1)[0]}
+    seed = lab.seeds(1)[0] if seed is None else seed
+    shared: dict[str, Any] = {"data": data, "setup": size.setup, "seed": seed}
     calls: list[dict[str, Any]] = [{"main": main, "private": private} for main, private in pairs]
     if guarded := [call for call in calls if call["private"] and not panel]:
         found = lab.run(find_adversary, guarded, effort=size.effort, **shared)
@@ -34,32 +42,44 @@ def run_searches(
     searches = lab.run(search, [calls[index] for index in order], trials=size.trials, four=four, **shared)
     searches = searches.set_axis(order).sort_index()
     tables = [
-        pd.DataFrame(table).assign(main=main, private=private)
+        pd.DataFrame(table).assign(main=main, private=private, seed=seed)
         for (main, private), table in zip(pairs, searches.table, strict=True)
     ]
     return pd.concat(tables, ignore_index=True).assign(accuracy=lambda trials: 1 - trials.error)
 
 
-def both_searches(lab: Lab, data: DataHandle, size: FaceSizes) -> pd.DataFrame:
+def both_searches(lab: Lab, data: DataHandle, size: FaceSizes, seed: int | None = None) -> pd.DataFrame:
     """The trials of a search for each of `size.pairs`, and of one for the accuracy of each main task alone."""
     mains = dict.fromkeys(main for main, _ in size.pairs)
-    return run_searches(lab, data, size, [*size.pairs, *((main, None) for main in mains)])
+    return run_searches(lab, data, size, [*size.pairs, *((main, None) for main in mains)], seed=seed)
 
 
 def chosen_models(
     lab: Lab, data: DataHandle, size: FaceSizes, trials: pd.DataFrame, *, publish: bool = False
 ) -> pd.DataFrame:
-    """For each pair and seed, the report on the model of each search: HPO's for accuracy, and MO-HPO's for both."""
-    picks = [
-        {"main": main, "private": private, "recipe": choose(trials[(trials.main == main) & which], ALLOWANCE)}
-        for main, private in size.pairs
-        for which in (trials.private.isna(), trials.private == private)
-    ]
+    """For each pair and seed, the report on the model of each search: HPO's for accuracy, and MO-HPO's for both.
+
+    A seed without searches of its own trains the first seed's choices.
+    """
     shared: dict[str, Any] = {"data": data, "setup": size.setup, "effort": size.effort}
     first, *others = lab.seeds(size.seeds)
-    tables = [lab.run(report, picks, seed=first, publish=publish, **shared)]
+
+    def picks(seed: int) -> list[dict[str, Any]]:
+        own = trials[trials.seed == (seed if seed in set(trials.seed) else first)]
+        return [
+            {
+                "main": main,
+                "private": private,
+                "recipe": choose(own[(own.main == main) & which], ALLOWANCE),
+                "seed": seed,
+            }
+            for main, private in size.pairs
+            for which in (own.private.isna(), own.private == private)
+        ]
+
+    tables = [lab.run(report, picks(first), publish=publish, **shared)]
     if others:
-        tables.append(lab.run(report, [pick | {"seed": seed} for seed in others for pick in picks], **shared))
+        tables.append(lab.run(report, [pick for seed in others for pick in picks(seed)], **shared))
     models = pd.concat(tables, ignore_index=True)
     return models.assign(method=["HPO", "MO-HPO"] * (len(models) // 2), accuracy=1 - models.error)
 

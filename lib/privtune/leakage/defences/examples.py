@@ -40,7 +40,7 @@ def as_embeddings(values: Any) -> Tensor:
         found = found.float()
     if not found.isfinite().all():
         raise InputError("The embeddings hold NaN or infinity. Remove those rows.")
-    return found
+    return found.contiguous()  # a DataFrame's lie column by column, and would be summed in another order
 
 
 def to_fit(values: Any) -> Tensor:
