@@ -1,5 +1,7 @@
 """Each kind of interval holds the truth about 95% of the time, at the sizes that the notebooks use."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,9 +9,10 @@ from scipy import stats
 
 from privtune.lab import below
 from privtune.lab.cells import Cells, count
-from privtune.lab.correlations import by_configuration, correlation, residuals, spread
-from privtune.lab.intervals import Estimate, extreme, over_runs, paired_points, with_row_variance, worst_of
+from privtune.lab.correlations import by_configuration, correlation, residuals, spread, views
+from privtune.lab.intervals import Estimate, extreme, over_runs, paired_points, share, with_row_variance, worst_of
 from privtune.lab.steps.face_sizes import PAIRS
+from privtune.leakage.recipes import Recipe
 
 
 def assert_covers(simulate, truth, draws=400, level=0.95):
@@ -23,6 +26,11 @@ def assert_covers(simulate, truth, draws=400, level=0.95):
 @pytest.mark.parametrize("runs", [3, 10])
 def test_the_mean_of_runs(runs):
     assert_covers(lambda rng: over_runs(rng.normal(1, 2, runs), "seeds"), 1)
+
+
+@pytest.mark.parametrize("chance", [0.52, 0.998])
+def test_the_share_of_a_thousand_tries(chance):
+    assert_covers(lambda rng: share(rng.random(1000) < chance, "tries"), 100 * chance, draws=150)
 
 
 @pytest.mark.parametrize("runs", [2, 3, 4, 15])
@@ -97,6 +105,20 @@ def search(rng, configurations):
 @pytest.mark.parametrize("configurations", [8, 25])
 def test_a_partial_correlation(configurations):
     assert_covers(lambda rng: correlation(search(rng, configurations), "rate", "risk", ["log_epochs"]), 0.6, draws=200)
+
+
+def test_a_correlation_pooled_over_searches_of_other_levels_that_tried_the_same_recipes():
+    def simulate(rng):
+        shared = search(rng, 20).assign(**asdict(Recipe(50, "focal", "SGD", 0)), seed=0, status="ok")
+        own = [
+            shared.assign(main=main, private=private, rate=shared.rate + level, risk=shared.risk - 3 * level)
+            for level, (main, private) in enumerate(PAIRS)
+        ]
+        trials = pd.concat(own, ignore_index=True).assign(learning_rate=lambda rows: rows.configuration)
+        rows, given = views(trials.assign(configuration=trials.index))["all"]
+        return correlation(rows, "rate", "risk", given)
+
+    assert_covers(simulate, 0.6, draws=60)
 
 
 def test_any_statistic_by_configuration():

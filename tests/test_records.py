@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -301,6 +302,20 @@ def test_verify_catches_stale_results_and_allows_for_another_processor(lab, reco
     shift(5)
     with pytest.raises(VerificationFailed, match="'value' is stored as"):
         verify(lab, noisy)
+
+
+def unrepeatable(seed):
+    return {"value": random.SystemRandom().uniform(0, 0.01), "epsilon_spent": 1.0}
+
+
+def test_verify_allows_for_private_noise_and_still_catches_a_wrong_result(lab, records, capsys):
+    lab().run(unrepeatable, grid(seed=range(3)))
+    verify(lab, unrepeatable, range(3))
+    assert "within their statistical spread (other noise)" in capsys.readouterr().out
+    for path in records():
+        edit(path, lambda record: record["result"].update(value=0.5), cover_up=True)
+    with pytest.raises(VerificationFailed, match="'value' is stored as"):
+        verify(lab, unrepeatable, range(3))
 
 
 def elsewhere(paths, change=lambda result: None):

@@ -87,6 +87,19 @@ class Cells:
                 }
         return pd.DataFrame.from_dict(lines, "index").rename_axis(["main", "private", "method"])
 
+    def show(self, lab: Lab, methods: Sequence[str], result: str) -> None:
+        """Show each method's means over the pairs. The whole table is saved as `result`, and opens on a click."""
+        by_pair = self.rows.groupby(["method", "main", "private"])[["accuracy", "risk", "audit_risk", "floor"]].mean()
+        means = by_pair.groupby("method").mean().loc[list(methods)].rename(columns={"audit_risk": "audit risk"})
+        for place, measure in ((1, "accuracy"), (3, "risk")):
+            means.insert(place, f"paper's {measure}", self.paper[measure].loc[self.pairs].mean())
+        lab.table(means, decimals=3)
+        parts = {
+            "Accuracy in each pair of tasks": ["accuracy", "paper's accuracy", "balanced", "majority"],
+            "Risk in each pair of tasks": ["risk", "paper's risk", "audit risk", "floor", "remark"],
+        }
+        lab.table(self.table(methods), result, decimals=3, folded=parts)
+
     def claim(
         self, lab: Lab, result: str, text: str, gap: tuple[str, str, str], rule: Rule, least: int, **marks: Any
     ) -> None:

@@ -7,6 +7,7 @@ import pandas as pd
 from scipy import stats
 
 from privtune.lab.intervals import Estimate
+from privtune.leakage.recipes import Recipe
 
 Columns = dict[str, np.ndarray]
 
@@ -65,6 +66,42 @@ def spread(trials: pd.DataFrame, name: str, given: Sequence[str] = ()) -> Estima
         return reach / np.sqrt(stats.chi2.ppf([1 - miss / 2, miss / 2], freedom))
 
     return Estimate.of(reach / freedom**0.5, bounds, "configurations")
+
+
+def views(trials: pd.DataFrame) -> dict[str, tuple[pd.DataFrame, list[str]]]:
+    """Three ways to look at a search, or at several together: which trials, and what is allowed for.
+
+    Each search keeps a level of its own. Searches try many of the same recipes, and a recipe counts once.
+    """
+    levels = pd.get_dummies(trials.groupby(["main", "private", "seed"]).ngroup(), prefix="search", drop_first=True)
+    if len(levels.columns):
+        recipe = trials.groupby(list(Recipe.__dataclass_fields__)).ngroup()
+        trials = trials.assign(configuration=recipe, **levels)
+    usable, given = trials[trials.status == "ok"], ["log_epochs", *levels]
+    return {
+        "all": (trials, given),
+        "not collapsed": (usable, given),
+        "at equal accuracy": (usable, [*given, "accuracy"]),
+    }
+
+
+def with_risk(trials: pd.DataFrame, feature: str, risk: str = "risk") -> dict[str, Estimate | None]:
+    """A feature's correlation with the column `risk`, in each of the `views`."""
+    return {view: correlation(rows, feature, risk, given) for view, (rows, given) in views(trials).items()}
+
+
+def lead_of_rate_and_decay(trials: pd.DataFrame, given: list[str]) -> Estimate | None:
+    """How much more of the variance in risk those two explain than the other settings do, by adjusted R squared."""
+
+    def explained(columns: Columns, features: list[str]) -> float:
+        before, after = (residuals(columns, "risk", names) for names in (given, given + features))
+        free = len(before) - len(given) - 1
+        if free <= len(features) or before @ before < 1e-12:
+            return np.nan
+        return 1 - (after @ after / (free - len(features))) / (before @ before / free)
+
+    ours, others = ["log_rate", "log_decay"], ["batch_size", "focal", "sgd", "arcface", "cosface"]
+    return by_configuration(lambda columns: explained(columns, ours) - explained(columns, others), trials)
 
 
 def _numeric(trials: pd.DataFrame) -> Columns:

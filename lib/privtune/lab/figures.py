@@ -1,6 +1,7 @@
 """The one figure style."""
 
 import io
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 
 from privtune.files import write_atomically
+from privtune.lab.intervals import Estimate
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. A method keeps its colour everywhere.
 COLOURS = {
@@ -38,13 +40,17 @@ COLOURS = {
     "MO-HPO": "#d55e00",
     "MO-HPO+DP": "#cc79a7",
     "LEACE": "#332288",
+    "MO-HPO+noise": "#882255",
+    "against the audit": "#997700",
+    "narrow": "#44aa99",
+    "prediction": "#8c8c8c",
     "trial": "#0072b2",
     "support": "#332288",
     "holdout": "#aa4499",
 }
 MARKERS = dict(
     zip(("HPO", "Noisy", "DL", "ARL", "DP", "S-DP", "MO-HPO", "MO-HPO+DP", "LEACE"), "oXv^sDP*h", strict=True)
-)
+) | {"MO-HPO+noise": "*", "against the audit": "P", "narrow": "<", "prediction": "s"}
 
 
 def use_style() -> None:
@@ -69,6 +75,12 @@ def panels(
     return plt.subplots(rows, columns, figsize=(size[0] * columns, size[1] * rows), **shared)
 
 
+def headed(figure: Figure, title: str) -> Figure:
+    """`figure` under a title, which stands clear of any legend."""
+    figure.text(0.0, 1.01, title, va="bottom", size="large", weight="bold")
+    return figure
+
+
 def pair_panels(count: int, size: tuple[float, float], **shared: Any) -> tuple[Figure, list[Axes]]:
     """`count` panels, two to a row."""
     figure, axes = panels((count + 1) // 2, min(2, count), size, squeeze=False, **shared)
@@ -84,6 +96,15 @@ def band(ax: Axes, x: Any, runs: Any, label: str, colour: Any = None, **line: An
     colour = COLOURS[label] if colour is None else colour
     ax.plot(x, mean, color=colour, label=label, **line)
     ax.fill_between(x, mean - deviation, mean + deviation, color=colour, alpha=0.14, linewidth=0)
+
+
+def whiskers(ax: Axes, names: Sequence[str], estimates: Sequence[Estimate], shift: float = 0.0, **look: Any) -> None:
+    """A dot with its interval over each name. `shift` moves them sideways, to make room for another series."""
+    value, low, high = np.array([(each.value, each.low, each.high) for each in estimates]).T
+    ax.errorbar(np.arange(len(names)) + shift, value, [value - low, high - value], **{"fmt": "o"} | look)
+    ax.set_xticks(range(len(names)), names)
+    ax.set(xlim=(-0.5, len(names) - 0.5))
+    ax.grid(False, axis="x")
 
 
 def from_one_start(runs: Any, origins: Any) -> np.ndarray:
@@ -108,20 +129,18 @@ def method_curves(axes: Any, runs: pd.DataFrame, title: str = "") -> None:
 
 
 def trials_and_front(ax: Axes, trials: pd.DataFrame) -> None:
-    """A search's trials by error and risk, with larger marks for longer training, and its Pareto front."""
-    usable, failed, front = (trials[trials.status == "ok"], trials[trials.status != "ok"], trials[trials.on_front])
-    ax.scatter(
-        usable.error, usable.risk, _areas(usable, trials), COLOURS["trial"], alpha=0.6, linewidths=0, label="trial"
-    )
-    ax.scatter(
-        failed.error, failed.risk, _areas(failed, trials), COLOURS["INI"], marker="x", linewidths=0.8, label="collapsed"
-    )
+    """A search's trials by error and risk, and its Pareto front, which only fully trained ones can join."""
+    usable, full, front = trials.status == "ok", trials.budget == trials.budget.max(), trials[trials.on_front]
+    ax.scatter("error", "risk", 14, "0.7", marker="x", linewidths=0.8, label="collapsed", data=trials[~usable])
+    ax.scatter("error", "risk", 12, "0.55", linewidths=0, label="stopped early", data=trials[usable & ~full])
+    ax.scatter("error", "risk", 45, COLOURS["trial"], label="fully trained", data=trials[usable & full])
     ax.plot(
         "error",
         "risk",
         "o-",
         data=front.sort_values("error"),
         color=COLOURS["MO-HPO"],
+        markersize=3,
         drawstyle="steps-post",
         label="Pareto front",
     )
@@ -144,7 +163,7 @@ def trade_offs(rows: pd.DataFrame, methods: list[str], risk: str = "risk") -> Fi
         ax.axvline(cells.majority.mean(), color="0.4", linestyle="--", linewidth=1, label="majority rate")
         ax.set(xlabel=f"{main} accuracy".replace("_", " "), ylabel=f"risk for {private}".replace("_", " "))
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=5)
-    return figure
+    return headed(figure, "Accuracy against risk for each method: the lower right is best")
 
 
 def coloured_trials(ax: Axes, trials: pd.DataFrame, x: str, y: str, colour: str) -> ScalarMappable:

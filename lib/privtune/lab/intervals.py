@@ -46,6 +46,9 @@ class Estimate:
         """The same, with its interval cut to the values that are possible."""
         return Estimate.of(self.value, lambda miss: tuple(np.clip(self.at(miss), least, most)), self.over)
 
+    def shifted(self, by: float) -> "Estimate":
+        return Estimate.of(self.value + by, lambda miss: tuple(np.add(self.at(miss), by)), self.over)
+
     def __format__(self, spec: str) -> str:
         return f"{self.value:{spec}} [{self.low:{spec}}, {self.high:{spec}}]"
 
@@ -81,6 +84,12 @@ def paired_points(first: Any, second: Any, over: str, among: Any = None, groups:
     """`first` minus `second` in percentage points, from each run's flags on the same rows."""
     differences = np.stack(list(first)).astype(float) - np.stack(list(second))
     return over_runs_and_rows(lambda w: percent(w, differences, among), differences.shape[1], over, groups)
+
+
+def share(flags: Any, over: str) -> Estimate:
+    """The percentage of independent tries that succeed, with Clopper and Pearson's interval."""
+    tries = stats.binomtest(int(np.sum(flags)), len(flags))
+    return Estimate.of(100 * tries.statistic, lambda miss: tuple(100 * np.array(tries.proportion_ci(1 - miss))), over)
 
 
 def extreme(pick: Callable[..., float], estimates: Sequence[Estimate]) -> Estimate:

@@ -20,12 +20,18 @@ from privtune.lab.engine.experiments import Experiments
 from privtune.lab.engine.options import PROFILES, Options, notebooks_folder
 from privtune.lab.engine.records import decode
 from privtune.lab.engine.units import UnitFunction, make_units
-from privtune.lab.figures import save_figure, use_style
+from privtune.lab.figures import headed, save_figure, use_style
 from privtune.lab.handles import DataHandle, Weights
 from privtune.lab.intervals import Estimate
 from privtune.lab.sizes import Sizes
 from privtune.lab.summary import claims_markdown
 from privtune.lab.tables import formatted, markdown, save_table
+
+Folds = dict[str, list[str]]
+
+
+def _fold(title: str, content: str) -> str:
+    return f"<details><summary>{title}</summary>\n\n{content}\n\n</details>"
 
 
 class Lab:
@@ -111,21 +117,30 @@ class Lab:
         """The handle with its file, for use in a cell rather than in a unit."""
         return self._experiments.with_files([weights])[0]
 
-    def figure(self, name: str, figure: Figure, note: str = "") -> None:
-        """Save `figure` as the result `name`, with `note` and any caveat about the data under it."""
+    def figure(self, name: str, figure: Figure, note: str = "", title: str = "") -> None:
+        """Save `figure` as the result `name`, with `title` over it, and `note` and any caveat under it."""
+        if title:
+            headed(figure, title)
         if footer := ". ".join(text for text in (note, self._caveat) if text):
             figure.text(0.0, -0.01, footer, va="top", size="small", color="0.35")
         if self._out:
             save_figure(figure, self._out, self._prefix + name)
 
-    def table(self, table: pd.DataFrame, name: str | None = None, decimals: int = 2) -> None:
-        """Show `table`, and save it as the result `name` if one is given."""
+    def table(
+        self, table: pd.DataFrame, name: str | None = None, decimals: int = 2, *, folded: Folds | None = None
+    ) -> None:
+        """Show `table`, and save it as the result `name` if one is given.
+
+        A large one can be `folded` into parts that open on a click: each has a title, and the columns that it shows.
+        """
+        labels = [str(each) for each in table.index.names if each]
         table = formatted(table, decimals)
         if self._caveat:
             table = table.assign(note=self._caveat)
         if name and self._out:
             save_table(table, self._out, self._prefix + name)
-        display(Markdown(markdown(table)))
+        parts = [_fold(title, markdown(table[labels + columns])) for title, columns in (folded or {}).items()]
+        self.say("\n\n".join(parts) or markdown(table))
 
     def say(self, text: str) -> None:
         """Show prose whose numbers come from code."""
@@ -137,8 +152,7 @@ class Lab:
         def code(function: Callable[..., Any]) -> str:
             return f"```python\n{textwrap.dedent(inspect.getsource(function))}```"
 
-        fold = "<details><summary>The source of <code>{}</code></summary>\n\n{}\n\n</details>"
-        closed = [fold.format(each.__qualname__, code(each)) for each in folded]
+        closed = [_fold(f"The source of <code>{each.__qualname__}</code>", code(each)) for each in folded]
         self.say("\n\n".join([*map(code, functions), *closed]))
 
     def check(self, usual: Any, otherwise: str) -> None:

@@ -13,6 +13,7 @@ from privtune.lab.tables import markdown
 
 VERDICTS = ["holds", "unclear", "fails", "untestable", "not run"]
 SCALES = "scales.json"
+VERDICT = "verdict.md"  # what a folder's results come to, in its author's words
 # What a result's id begins with.
 SOURCES = {
     "feedback": "Fine-Tuning from Limited Feedbacks",
@@ -109,11 +110,12 @@ def sections(claims: pd.DataFrame, profile: str, folder: Path, seen_from: Path) 
 def results_page(claims: pd.DataFrame, profile: str, folder: Path) -> str:
     parts = [
         f"# Results of the `{profile}` profile",
+        (folder / VERDICT).read_text("utf-8").strip() if (folder / VERDICT).exists() else "",
+        "![The headline claims](figures/headlines.png)" if (folder / "figures" / "headlines.png").exists() else "",
         "`privtune run` writes this page from `claims.csv`. Brackets hold 95% intervals, which for headline claims are "
         "widened to hold together. A claim `holds` if its whole interval meets its rule, `fails` if none of it does, "
         "and is `unclear` otherwise. It is `untestable` if its control does not show that the effect had room here. "
         "The column `paper` quotes the paper, whose scale may differ from this profile's.",
-        "![The headline claims](figures/headlines.png)" if (folder / "figures" / "headlines.png").exists() else "",
         headlines(claims, folder, folder),
         sections(claims, profile, folder, folder),
     ]

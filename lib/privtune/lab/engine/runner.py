@@ -26,6 +26,7 @@ from privtune.files import write_atomically
 from privtune.lab.claims import read_claims
 from privtune.lab.engine.locks import notebook_turn
 from privtune.lab.engine.options import Options, notebooks_folder
+from privtune.lab.slider import WIDGET
 from privtune.lab.summary import with_headlines
 
 _CELL_PARAMETERS = ("profile", "data", "seed", "device")
@@ -156,6 +157,8 @@ def store_outputs(path: Path) -> None:
         cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}
         if cell.cell_type == "code":
             cell.outputs = _joined_streams(cell.outputs)
+            for output in cell.outputs:  # a widget dies with its kernel, and would hide its still picture
+                output.get("data", {}).pop(WIDGET, None)
     write_atomically(path, nbformat.writes(nbformat.from_dict(notebook)) + "\n")
 
 

@@ -92,6 +92,8 @@ def what_differs(stored: Record, new: Record, proven: set[tuple[str, str]]) -> l
     A processor and torch in `proven` count as ours, whatever their names: we have repeated a training to the bit.
     """
     differing = [name for name in ("data", "weights") if stored.provenance[name] != new.provenance[name]]
+    if stored.result.get("epsilon_spent"):  # no seed repeats a private holder's noise
+        differing.append("noise")
     if arithmetic(stored) in proven:
         return differing
     pairs = zip(("device", "torch"), arithmetic(stored), arithmetic(new), strict=True)
