@@ -46,6 +46,11 @@ def test_the_committed_results_are_complete(notebook):
 
 @NOTEBOOKS
 def test_the_committed_outputs_are_a_rerun_without_data(path):
+    if not runner.has_outputs(path):
+        assert (
+            path.stem not in JUDGING and 'profile = \\"quick\\"' in path.read_text()
+        )  # so a reader starts no long run
+        return
     # nbval compares nothing in a cell that was never executed.
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
@@ -72,11 +77,22 @@ def test_the_generated_pages_follow_claims_csv():
     assert summary.with_headlines(readme, CLAIMS.assign(verdict="fails")) != readme
     assert summary.results_page(CLAIMS, "laptop", LAPTOP) == (LAPTOP / "README.md").read_text()
     assert summary.sections(CLAIMS, "laptop", LAPTOP, ROOT / "notebooks") in shown("16_claims")
+    opening = nbformat.read(ROOT / "notebooks" / "16_claims.ipynb", 4).cells[0].source
+    verdict = (LAPTOP / summary.VERDICT).read_text().strip()
+    assert all(verdict in page for page in (readme, opening, (LAPTOP / "README.md").read_text()))
 
 
 def test_a_notebook_without_claims_is_shown_as_not_run():
-    assert "Not run." not in summary.results_page(CLAIMS, "laptop", LAPTOP)
-    assert "Not run." in summary.results_page(CLAIMS.query("notebook != '03_adult_fairness'"), "laptop", LAPTOP)
+    every, fewer = CLAIMS, CLAIMS.query("notebook != '03_adult_fairness'")
+    unpublished = sum(not runner.has_outputs(path) for path in runner.select(None))
+    counts = [summary.results_page(claims, "laptop", LAPTOP).count("Not run.") for claims in (every, fewer)]
+    assert counts == [unpublished, unpublished + 1]
+
+
+@NOTEBOOKS
+def test_no_column_is_headed_by_a_bare_number(path):
+    headings = re.findall(r"^(\|.*\|)\n\| ---", "\n".join(filter(None, shown(path.stem))), re.MULTILINE)
+    assert not [line for line in headings if re.search(r"\| [\d.]+ \|", line)]
 
 
 def test_keys_controls_and_headlines_are_in_order():
