@@ -103,7 +103,8 @@ def test_a_plan_on_stored_embeddings_equals_the_defended_network(tmp_path):
 
 
 def test_on_frozen_features_the_prediction_alone_keeps_the_answers_and_drops_the_leak(tmp_path):
-    bench = Bench(SMALL, SETUP | {"body": "DINOv2", "width": 32}, "gender", 0, tmp_path, torch.device("cpu"))
+    faces = replace(SMALL, options=(("train", 1200), ("validation", 200)))  # enough rows for 768 features
+    bench = Bench(faces, SETUP | {"body": "DINOv2", "width": 32}, "gender", 0, tmp_path, torch.device("cpu"))
     safetensors.torch.save_file(bench.trained(RECIPE, 9).network.state_dict(), tmp_path / "network")
     workshop = _Workshop(bench, asdict(RECIPE), Weights("", tmp_path / "network"), "race")
     plain, answer = (workshop.defended(plan) for plan in ([], CANDIDATES["prediction"][0]))

@@ -13,11 +13,11 @@ from privtune.models import TextCNN, fit, flip_and_shift, mlp, resnet26
 
 
 def sizes(number, profile):
-    """A notebook's sizes and their groups, from running its imports and its cell of sizes."""
+    """A notebook's sizes and their groups, from running its imports and its cells of sizes."""
     notebook = json.loads(next((ROOT / "notebooks").glob(f"{number}_*.ipynb")).read_bytes())
     names = {"profile": profile, "data": None, "seed": 0, "device": "cpu", "runner": {}}
     for source in ("".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"):
-        if "= Lab(" in source or "= lab.sizes(" in source:
+        if any(mark in source for mark in ("= Lab(", "Sizes):", "= lab.sizes(")):
             exec(source, names)
     groups = [name for name in ("setup", "faces", "effort") if hasattr(names["size"], name)]
     return dict(names["size"]) | {name: getattr(names["size"], name) for name in groups}

@@ -221,3 +221,16 @@ def test_a_private_search_still_learns(options):
     keys, y = pt.KeyParameters(layer), x[:, 0] > 0
     run = pt.tune(pt.PPS(keys, sigma=0.3, step=0.3, batch_size=10), private(keys, x, y, budget=200, **options))
     assert pt.DataHolder(keys, x, y)(run.theta[None]) > 0.8
+
+
+@pytest.mark.parametrize("search", [pt.RandomSearch, pt.LCPS])
+def test_centred_scores_are_not_spent_on_a_search_that_compares_batches(search):
+    keys, x, y = problem()
+    holder = private(keys, x, y, metric="neg_log_loss", clip=1.0)
+    with pytest.raises(pt.InputError, match="compares scores between batches"):
+        pt.tune(search(keys), holder)
+    assert holder.spent == 0
+
+    pt.tune(pt.LCPS(keys, importance=False), holder, queries=10)
+    assert holder.spent == 10
+    assert len(pt.tune(search(keys), private(keys, x, y), queries=20).history)

@@ -47,6 +47,10 @@ class LCPS(Search):
     def probabilities(self) -> Tensor:
         return self.alpha.softmax(dim=0)  # Eq. 5
 
+    @property
+    def compares_batches(self) -> bool:
+        return self.importance
+
     def _propose(self, limit: int | None) -> Tensor:
         if self._swept == len(self.units) and self._spare < 2:  # line 1; an odd query left over is kept
             self._swept, self._spare = 0, self._spare + max(0, self.batch_size - sum(self.units))

@@ -32,6 +32,10 @@ class RandomSearch(Search):
         self._best = self.theta.new_empty(0, len(self.theta))
         self._fitness = torch.empty(0, dtype=torch.float64)
 
+    @property
+    def compares_batches(self) -> bool:
+        return True
+
     def _propose(self, limit: int | None) -> Tensor:
         noise = self.sigma * self._normal(self.batch_size, len(self.theta))
         if len(self._best) == 0:

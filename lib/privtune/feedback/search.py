@@ -40,6 +40,11 @@ class Search(ABC):
         self.generator = torch.Generator().manual_seed(whole("seed", seed, 0))
         self._asked: Tensor | None = None
 
+    @property
+    def compares_batches(self) -> bool:
+        """Whether it compares the scores of one batch with another's, which a holder with `clip` does not allow."""
+        return False
+
     @abstractmethod
     def _propose(self, limit: int | None) -> Tensor:
         """The next candidates [n, d], at most `limit` of them. `limit` is never under `smallest_batch`."""

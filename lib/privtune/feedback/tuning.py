@@ -68,6 +68,11 @@ def tune(
 
     With `check`, the last two of those queries score the start and the end, and a gain within noise gets a warning.
     """
+    if getattr(holder, "centred", False) and search.compares_batches:
+        raise InputError(
+            f"This {type(search).__name__} compares scores between batches, and a holder with clip= centres each batch "
+            "by itself. Use PPS, GuidedSearch, CMAES or LCPS(importance=False), or a holder without clip=."
+        )
     remaining = holder.remaining_for(search) if hasattr(holder, "remaining_for") else holder.remaining
     limits = [n for n in (remaining, None if queries is None else whole("queries", queries, 0)) if n is not None]
     if not limits:

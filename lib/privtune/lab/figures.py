@@ -101,7 +101,8 @@ def band(ax: Axes, x: Any, runs: Any, label: str, colour: Any = None, **line: An
 def whiskers(ax: Axes, names: Sequence[str], estimates: Sequence[Estimate], shift: float = 0.0, **look: Any) -> None:
     """A dot with its interval over each name. `shift` moves them sideways, to make room for another series."""
     value, low, high = np.array([(each.value, each.low, each.high) for each in estimates]).T
-    ax.errorbar(np.arange(len(names)) + shift, value, [value - low, high - value], **{"fmt": "o"} | look)
+    look.setdefault("fmt", "o")
+    ax.errorbar(np.arange(len(names)) + shift, value, [value - low, high - value], **look)
     ax.set_xticks(range(len(names)), names)
     ax.set(xlim=(-0.5, len(names) - 0.5))
     ax.grid(False, axis="x")
