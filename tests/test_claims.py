@@ -93,6 +93,22 @@ def test_stand_ins_are_labelled_and_give_no_verdict(tmp_path):
     assert pd.read_csv(tmp_path / "claims.csv").verdict.tolist() == ["not run"]
 
 
+@pytest.mark.parametrize("side", ["upper", "lower"])
+def test_a_saved_legend_covers_neither_title_nor_note_nor_axes(tmp_path, side):
+    lab, (figure, ax), covered = Lab("01_a", out=str(tmp_path)), panels(), []
+    ax.plot([0, 1], label="a label as wide as the title and the note")
+    legend = figure.legend(loc=f"outside {side} left")
+    lab.figure("one", figure, "A note under the figure", title="A title over the figure")
+
+    def look(event):
+        box = legend.get_window_extent(event.renderer)
+        covered.append([each for each in (*figure.texts, ax) if box.overlaps(each.get_tightbbox(event.renderer))])
+
+    figure.canvas.mpl_connect("draw_event", look)
+    figure.savefig(tmp_path / "again.png", bbox_inches="tight")
+    assert covered[-1] == []
+
+
 def test_a_partial_correlation_removes_a_confounder_and_resamples_configurations():
     rng = np.random.default_rng(0)
     cause = rng.normal(size=60)

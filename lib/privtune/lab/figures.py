@@ -76,9 +76,18 @@ def panels(
 
 
 def headed(figure: Figure, title: str) -> Figure:
-    """`figure` under a title, which stands clear of any legend."""
+    """`figure` under a title."""
     figure.text(0.0, 1.01, title, va="bottom", size="large", weight="bold")
     return figure
+
+
+def pin_legends(figure: Figure) -> None:
+    """Fix the layout as it stands. Saving widens the canvas for a title or a note, and legends would move onto them."""
+    if figure.legends:
+        figure.draw_without_rendering()
+        figure.set_layout_engine("none")
+    for legend in figure.legends:
+        legend.set_bbox_to_anchor((0, 0, 1, 1), figure.transFigure)
 
 
 def pair_panels(count: int, size: tuple[float, float], **shared: Any) -> tuple[Figure, list[Axes]]:

@@ -20,7 +20,7 @@ from privtune.lab.engine.experiments import Experiments
 from privtune.lab.engine.options import PROFILES, Options, notebooks_folder
 from privtune.lab.engine.records import decode
 from privtune.lab.engine.units import UnitFunction, make_units
-from privtune.lab.figures import headed, save_figure, use_style
+from privtune.lab.figures import headed, pin_legends, save_figure, use_style
 from privtune.lab.handles import DataHandle, Weights
 from privtune.lab.intervals import Estimate
 from privtune.lab.sizes import Sizes
@@ -123,6 +123,7 @@ class Lab:
             headed(figure, title)
         if footer := ". ".join(text for text in (note, self._caveat) if text):
             figure.text(0.0, -0.01, footer, va="top", size="small", color="0.35")
+        pin_legends(figure)
         if self._out:
             save_figure(figure, self._out, self._prefix + name)
 
