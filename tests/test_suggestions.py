@@ -11,6 +11,11 @@ import pytest
 from privtune.lab.engine import runner
 
 PPS_01 = "run = pt.tune(pt.PPS(keys, sigma=1.0, step=1.0, batch_size=10, seed=0), holder)"
+FOG = """
+x = as_batch(corrupt(theirs.x, "fog")) / 255
+renewed = pt.DataHolder(keys, x[:300], y[:300], batch_stats=100).finalize(keys.vector())
+in_fog = 100 * (predict(renewed, x[300:]).argmax(1) != y[300:]).double().mean()
+"""
 FURTHER = """
 further = pt.KeyParameters(keys.apply(run.theta), "norm")
 ax = pt.tune(pt.LCPS(further), pt.DataHolder(further, x[:300], y[:300], budget=400, batch_stats=100)).plot()
@@ -67,7 +72,7 @@ SUGGESTIONS = {
         ({'20, "good")': '20, "bad")'}, CHECK, "", "curve[-1] < curve[0] + 5"),
     ],
     "05": [
-        ({'"contrast"': '"fog"'}, CHECK, "", 'error["BN"] < error["INI"]'),
+        ({'"contrast"': '"brightness"'}, CHECK, FOG, 'error["BN"] < error["INI"] - 2 and in_fog > 40'),
         (
             {'"LCPS": holder.finalize(run.theta)': f'"LCPS": holder.finalize(run.theta), {TENT}'},
             CHECK,
