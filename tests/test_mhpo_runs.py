@@ -28,7 +28,15 @@ def test_the_authors_words_become_ours(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["", HEADER, "<html>", f"{HEADER}\n{ROW[:-5]}", f"{HEADER}\n{ROW.replace('Adam', 'x')}"]
+    "text",
+    [
+        "",
+        HEADER,
+        "<html>",
+        f"{HEADER}\n{ROW[:-5]}",
+        f"{HEADER}\n{ROW.replace('Adam', 'x')}",
+        f"{HEADER}\n{ROW[:-4]}inf",
+    ],
 )
 def test_another_file_is_refused(text, tmp_path):
     with pytest.raises(pt.InputError, match="Get it again"):

@@ -46,7 +46,7 @@ def read(folder: Path) -> Data:
         raise InputError(f"{path} is not the authors' file ({error}). Get it again from {REMOTE.url}.") from None
     table = table.rename(columns=_NAMES | _NUMBERS)
     table = table.assign(**{name: table[name].map(words) for name, words in _OURS.items()})
-    if table.empty or table.isna().any(axis=None):
+    if table.empty or table.isna().any(axis=None) or np.isinf(table.select_dtypes("number")).any(axis=None):
         raise InputError(f"{path} has no rows, or an empty or unknown value. Get it again from {REMOTE.url}.")
     for task in ("main", "private"):
         table[task] = table[task].str.lower().replace("male", "gender")
