@@ -196,3 +196,17 @@ def test_a_suggestion(notebook, edits, last, new_cell, outcome, tmp_path, monkey
             exec(compile(source, file, "exec"), names)
     plt.close("all")
     assert eval(outcome, names)
+
+
+TABLE = """
+architecture, source = lambda: nn.Sequential(nn.Linear(12, 24), nn.ReLU(), nn.Linear(24, 1)), "a table"
+with seeded(0):
+    model, x = architecture(), torch.randn(3, 400, 12)
+public, support, holdout = (Part(rows, (rows[:, 0] > 0).long(), np.where(rows[:, 1] > 0, "f", "m")) for rows in x)
+"""
+
+
+def test_notebook_15_takes_a_model_of_other_inputs(tmp_path, monkeypatch):
+    ours = next(cell.source for cell in NOTEBOOKS["15"] if cell.source.startswith("def architecture"))
+    outcome = 'after > before + 0.1 and report.outcome == "leak"'
+    test_a_suggestion("15", {ours: TABLE}, "protected = LEACE()", "", outcome, tmp_path, monkeypatch)
