@@ -1,6 +1,8 @@
 """A real scheduler and worker processes on loopback, and what a run does when they misbehave."""
 
+import asyncio
 import io
+import logging
 import os
 import re
 import shutil
@@ -317,3 +319,9 @@ def test_the_documented_recipe_builds_its_job_script(tmp_path, monkeypatch):
     options = worker_command.make_context("worker", words).params
     assert "#SBATCH --gres=gpu:1" in script and sys.executable in script
     assert (options["nthreads"], options["n_workers"] or "1", options["memory_limit"]) == (1, "1", "0")
+
+
+@pytest.mark.parametrize(("error", "shown"), [(asyncio.CancelledError(), False), (OSError(), True)])
+def test_a_cancelled_shutdown_is_not_logged_as_a_fault(error, shown):
+    record = logging.makeLogRecord({"exc_info": (type(error), error, None)})
+    assert bool(logging.getLogger("distributed.nanny").filter(record)) == shown

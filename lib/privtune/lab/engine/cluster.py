@@ -1,5 +1,6 @@
 """Dask: start a local cluster or join one that exists, and hand out tasks."""
 
+import asyncio
 import logging
 import queue
 import sys
@@ -19,6 +20,14 @@ _LOOK_SECONDS = 2  # between looks for workers that have joined
 
 class ClusterFailed(PrivtuneError):
     """The scheduler went away, or a unit's workers keep dying."""
+
+
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """Stopping a run may cancel a worker's own shutdown, which Dask logs with a traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+
+
+logging.getLogger("distributed.nanny").addFilter(_is_a_fault)
 
 
 def start(workers: int) -> Client:
