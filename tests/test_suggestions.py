@@ -172,15 +172,8 @@ def test_each_suggestion_is_listed_here(notebook):
     assert len(re.findall(r"^\d\. ", written, re.MULTILINE)) == len(SUGGESTIONS[notebook])
 
 
-@pytest.mark.parametrize(
-    ("notebook", "edits", "last", "new_cell", "outcome"),
-    [
-        pytest.param(notebook, *each, id=f"{notebook}-{number}")
-        for notebook, listed in SUGGESTIONS.items()
-        for number, each in enumerate(listed, 1)
-    ],
-)
-def test_a_suggestion(notebook, edits, last, new_cell, outcome, tmp_path, monkeypatch):
+def run_edited(notebook, edits, last, new_cell, tmp_path, monkeypatch):
+    """The names that are set by the edited cells, up to the one that holds `last`, and then by `new_cell`."""
     monkeypatch.chdir(tmp_path)
     cells = [cell.source for cell in NOTEBOOKS[notebook] if cell.cell_type == "code"]
     cells = cells[: next(number for number, cell in enumerate(cells) if last in cell) + 1]
@@ -195,7 +188,19 @@ def test_a_suggestion(notebook, edits, last, new_cell, outcome, tmp_path, monkey
             monkeypatch.setitem(linecache.cache, file, (len(source), None, source.splitlines(keepends=True), file))
             exec(compile(source, file, "exec"), names)
     plt.close("all")
-    assert eval(outcome, names)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("notebook", "edits", "last", "new_cell", "outcome"),
+    [
+        pytest.param(notebook, *each, id=f"{notebook}-{number}")
+        for notebook, listed in SUGGESTIONS.items()
+        for number, each in enumerate(listed, 1)
+    ],
+)
+def test_a_suggestion(notebook, edits, last, new_cell, outcome, tmp_path, monkeypatch):
+    assert eval(outcome, run_edited(notebook, edits, last, new_cell, tmp_path, monkeypatch))
 
 
 TABLE = """
@@ -208,5 +213,5 @@ public, support, holdout = (Part(rows, (rows[:, 0] > 0).long(), np.where(rows[:,
 
 def test_notebook_15_takes_a_model_of_other_inputs(tmp_path, monkeypatch):
     ours = next(cell.source for cell in NOTEBOOKS["15"] if cell.source.startswith("def architecture"))
-    outcome = 'after > before + 0.1 and report.outcome == "leak"'
-    test_a_suggestion("15", {ours: TABLE}, "protected = LEACE()", "", outcome, tmp_path, monkeypatch)
+    names = run_edited("15", {ours: TABLE}, "protected = LEACE()", "", tmp_path, monkeypatch)
+    assert names["after"] > names["before"] + 0.1 and names["report"].outcome == "leak"
