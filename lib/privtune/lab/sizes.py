@@ -9,7 +9,7 @@ from privtune.errors import InputError
 
 
 def setting(laptop: Any, meaning: str, *, least: float | None = None) -> Any:
-    """A field of `Sizes`, with its value in the laptop profile. A list may not be empty."""
+    """A field of `Sizes`, with its value in the laptop profile. A list may not be empty, or repeat an item."""
     return Field(laptop, description=meaning, ge=least, min_length=1 if isinstance(laptop, list) else None)
 
 
@@ -39,6 +39,9 @@ class Sizes(BaseModel):
             if first["type"] == "extra_forbidden":
                 raise InputError(f"There is no size '{name}'. Choose from: {', '.join(cls.model_fields)}.") from None
             raise InputError(f"The size '{name}' cannot take {first['input']!r}. {first['msg']}.") from None
+        for name, value in sizes:
+            if isinstance(value, list) and (twice := [each for each in value if value.count(each) > 1]):
+                raise InputError(f"The size '{name}' has {twice[0]!r} twice, and one run would count as two. Drop one.")
         sizes.check()
         return sizes
 

@@ -8,6 +8,7 @@ import torch
 from pydantic import PositiveInt
 
 from privtune.data.adult import Domain, domains
+from privtune.errors import InputError
 from privtune.feedback.keys import KeyParameters
 from privtune.lab.handles import DataHandle, Weights
 from privtune.lab.sizes import Sizes, setting
@@ -23,6 +24,10 @@ class AdultSizes(Sizes):
 
     QUICK: ClassVar = {"epochs": (8, 2), "networks": 2, "queries": 100}
     SCALE: ClassVar = "all of Adult; {networks} source networks; {queries:,} queries"
+
+    def check(self) -> None:
+        if self.epochs[0] == self.epochs[1]:
+            raise InputError(f"The size 'epochs' is {self.epochs}. Give two different numbers, to compare them.")
 
 
 def pretrain(data: DataHandle, epochs: int, network: int, device: torch.device) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class CifarSizes(Sizes):
         "holdout": 50,
         "batch_stats": 10,
         "corruptions": ["gaussian_noise", "fog"],
-        "duel": ["gaussian_noise", "fog"],
+        "duel": ["gaussian_noise"],
         "queries": 20,
         "slow_queries": 30,
         "watch": [10],

@@ -86,8 +86,8 @@ class FaceSizes(Sizes):
     def check(self) -> None:
         self.at_least("train", self.adversary + self.choose + 10, "to leave some after 'adversary' and 'choose'")
         self.at_least("pixels", 32 if self.body == "VGG16" else 16, f"since {self.body} keeps halving them")
-        if len(set(self.pairs)) < len(self.pairs) or any(main == private for main, private in self.pairs):
-            raise InputError(f"The size 'pairs' must list different pairs of two different tasks, not {self.pairs}.")
+        if any(main == private for main, private in self.pairs):
+            raise InputError(f"The size 'pairs' must list pairs of two different tasks, not {self.pairs}.")
         for name in ("budgets", "adversary_budgets"):
             if getattr(self, name)[0] > getattr(self, name)[1]:
                 raise InputError(f"The size '{name}' is {getattr(self, name)}. Give the least epochs first.")
