@@ -29,6 +29,12 @@ def default_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 2**31
 
 
+def autocast_type(device: torch.device) -> torch.dtype | None:
+    """The precision that a surrounding `torch.autocast` asks of `device`, if there is one."""
+    enabled = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if enabled else None
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch reports a failed allocation on the CPU as a plain RuntimeError."""
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -179,7 +179,8 @@ def _widest_gap(name: str, memberships: list[Tensor], probabilities: bool) -> Me
     sizes = members.sum(dim=0).cpu().double()
 
     def score(outputs: Tensor) -> list[float]:
-        counts = predictions(_by_class(name, outputs, 2), probabilities).float() @ members.flatten(1)
+        with torch.autocast(outputs.device.type, enabled=False):  # half precision cannot count far
+            counts = predictions(_by_class(name, outputs, 2), probabilities).float() @ members.flatten(1)
         rates = counts.cpu().double().view(-1, *sizes.shape) / sizes
         return (rates.amin(dim=2) - rates.amax(dim=2)).amin(dim=1).tolist()
 

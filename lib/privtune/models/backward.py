@@ -23,6 +23,7 @@ def backward(loss: Tensor, inputs: Sequence[Tensor] | None = None) -> None:
         loss.backward(inputs=inputs)
     finally:
         torch.backends.mkldnn.enabled = enabled
+    torch.clear_autocast_cache()  # inside a caller's autocast, every later step would see this one's weights
 
 
 def meets_fault(loss: Tensor) -> bool:
