@@ -20,6 +20,7 @@ from privtune.models.heads import head
 from privtune.models.vgg import vgg16, vgg16_outputs
 
 RECIPE = Recipe(65, "cross-entropy", "Adam", 1e-4)
+SWEEPS = {"full width": (64, False), "full width, half precision": (64, True), "an eighth of the width": (8, False)}
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -30,7 +31,7 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def sweep(device: torch.device, rows: int, width: int) -> tuple[float, float, float]:
+def sweep(device: torch.device, rows: int, width: int, half: bool) -> tuple[float, float, float]:
     """Seconds for one LCPS sweep, plain and ours, and the widest gap between their scores. The pixels are random."""
     keys = pt.KeyParameters(resnet26(width).to(device), "norm")
     x = torch.randint(256, (rows, 32, 32, 3), dtype=torch.uint8, device=device).permute(0, 3, 1, 2)
@@ -52,9 +53,14 @@ def sweep(device: torch.device, rows: int, width: int) -> tuple[float, float, fl
         search = pt.LCPS(keys)
         scores.append(torch.cat([search.tell(score(search.ask())) for _ in search.units]))
 
-    plain(keys.vector()[None])  # warms the GPU up
-    slow = seconds(lambda: search_with(plain))
-    fast = seconds(lambda: search_with(pt.DataHolder(keys, x, y, metric=likelihood, digits=None, batch_stats=200)))
+    def holder() -> pt.DataHolder:
+        return pt.DataHolder(keys, x, y, metric=likelihood, digits=None, batch_stats=200)
+
+    with torch.autocast(device.type, enabled=half):
+        for score in (plain, holder()):  # warms the GPU up
+            score(keys.vector().cpu()[None])
+        del score
+        slow, fast = seconds(lambda: search_with(plain)), seconds(lambda: search_with(holder()))
     return slow, fast, float((scores[0] - scores[1]).abs().max())
 
 
@@ -97,9 +103,10 @@ def main() -> None:
     def line(work: str, plain: float, ours: float) -> None:
         print(f"| {work} | {plain:.2f} s | {ours:.2f} s | {plain / ours:.1f} |", flush=True)
 
-    with seeded(0):
-        *times, gap = sweep(device, rows, 64)
-        line(f"One LCPS sweep, full width, {rows:,} images (scores differ by {gap:.0e} at most)", *times)
+    for name, (width, half) in SWEEPS.items():
+        with seeded(0):
+            *times, gap = sweep(device, rows, width, half)
+        line(f"One LCPS sweep, {name}, {rows:,} images (scores differ by {gap:.0e} at most)", *times)
     line(f"One VGG16 epoch, full width, {faces:,} images of 112 px", *epoch(device, faces, 64, 112, 4096))
     line(f"One VGG16 epoch, an eighth of the width, {faces:,} images of 32 px", *epoch(device, faces, 8, 32, 128))
 

@@ -14,6 +14,8 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 sys.modules["rfc3987_syntax"] = None
 
 ROOT = Path(__file__).resolve().parents[1]
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 
 
 @pytest.fixture(autouse=True)

@@ -224,6 +224,7 @@ def test_inside_inference_mode():
         assert_like_plain(keys, x, [None, 2])
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpu_gives_the_scores_of_the_cpu():
     keys, x, y = pt.KeyParameters(mlp(4, 6), "*"), torch.randn(200, 4), torch.randint(2, (200,))

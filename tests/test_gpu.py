@@ -2,12 +2,14 @@
 
 import copy
 from dataclasses import replace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from torch import nn
 
 import privtune as pt
+from conftest import NEEDS_GPU
 from privtune.devices import resolve_device
 from privtune.lab.handles import DataHandle
 from privtune.lab.steps.bench import Bench
@@ -19,7 +21,7 @@ from test_defences import DEFENCES, assert_hides_the_leak
 from test_evaluation import signature
 from test_face_training import RECIPE, SETUP, same_weights
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
+pytestmark = NEEDS_GPU
 CUDA = torch.device("cuda")
 
 
@@ -47,6 +49,22 @@ def test_a_search_gets_the_cpus_scores(build, select, inputs, batch_stats):
         search.tell(scores)
     first, second = (predict(holder.finalize(search.theta), x) for holder in (here, there))
     torch.testing.assert_close(first, second, rtol=0.02, atol=0.02)
+
+
+def test_only_a_holder_without_noise_joins_batches():
+    keys, x = pt.KeyParameters(resnet26(8).cuda(), "norm"), torch.randint(256, (60, 3, 32, 32), dtype=torch.uint8)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("privtune.feedback.holder.PrivateScores", MagicMock())  # OpenDP is optional
+        holders = [pt.DataHolder(keys, x, torch.arange(60) % 10, batch_stats=20, epsilon=each) for each in (None, 1)]
+    assert [len(each._evaluator._chunks) for each in holders] == [1, 3]
+
+
+@pytest.mark.parametrize("metric", ["balanced_accuracy", "f1", "f1_macro", "roc_auc", "neg_log_loss", "equalized_odds"])
+def test_named_metrics_agree(metric):
+    keys, x = pt.KeyParameters(mlp(4, 6), "last"), torch.randn(400, 4)
+    candidates, options = pt.PPS(keys).ask(), {"metric": metric, "groups": x[:, 1] > 0}
+    scores = (pt.DataHolder(keys, x, x[:, 0] > 0, device=each, **options)(candidates) for each in ("cpu", "cuda"))
+    torch.testing.assert_close(*scores, rtol=0, atol=0.011)
 
 
 def test_metrics_baselines_and_the_audit_agree():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 import privtune as pt
-from conftest import ROOT
+from conftest import DEVICES, ROOT
 from privtune.lab.handles import DataHandle, Weights
 from privtune.lab.steps import cifar, guided
 from privtune.models import seeded
@@ -130,9 +130,7 @@ def sign_problem(device="cpu"):
     return pt.KeyParameters(layer.to(device)), x, x[:, 0] > 0
 
 
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
-)
+@pytest.mark.parametrize("device", DEVICES)
 def test_directions_undo_their_shifts_and_queries_pick_among_them(device):
     keys, x, y = sign_problem(device)
     shifts = [lambda x: x + 1, lambda x: x - 1]

@@ -13,6 +13,7 @@ from privtune.devices import autocast_type, is_out_of_memory
 from privtune.errors import InputError
 from privtune.feedback.batch_statistics import use_batch_statistics, warn_if_sorted
 from privtune.feedback.cache import ActivationCache
+from privtune.feedback.joined_batches import can_join, joined, normalise_apart
 from privtune.feedback.keys import KeyParameters
 from privtune.feedback.last_layer import StackedLinear
 from privtune.feedback.probabilities import gives_probabilities
@@ -30,20 +31,30 @@ _ALL_ROWS = -1  # the chunk under which the inputs of a last linear layer are ca
 class Evaluator:
     """Half of `memory` holds activations between calls, a quarter a chunk of rows, and a quarter the outputs.
 
+    With `join`, a chunk holds several batches of `batch_stats` if the model allows it.
     `probabilities` says whether the model ends in a sigmoid or a softmax.
     """
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def __init__(self, keys: KeyParameters, rows: Rows, device: torch.device, batch_stats: int | None, memory: int):
+    def __init__(
+        self,
+        keys: KeyParameters,
+        rows: Rows,
+        device: torch.device,
+        batch_stats: int | None,
+        memory: int,
+        join: bool = False,
+    ) -> None:
         self._keys, self._rows, self._device, self._batch_stats = keys, rows, device, batch_stats
-        self._arguments = keys, rows, device, batch_stats, memory
+        self._arguments = keys, rows, device, batch_stats, memory, join
+        self._joining, self._precision = False, autocast_type(device)
         with suppress(torch.OutOfMemoryError):  # then each chunk is sent when it is needed
             self._rows = rows.to(device)
-        self.cache, self._precision = ActivationCache(memory // 2), autocast_type(device)
+        self.cache = ActivationCache(memory // 2)
         self._loaded = keys.vector().cpu()  # the key parameters behind the cached activations
         probe = self._inputs(slice(_PROBE_ROWS))
-        activation_bytes, output = self._prepare(probe, batch_stats is not None)
+        activation_bytes, output = self._prepare(probe, join)
         if batch_stats:
             warn_if_sorted(rows.y, batch_stats)
 
@@ -58,7 +69,7 @@ class Evaluator:
 
         chunk_bytes = min(memory // 4, _CPU_CHUNK) if device.type == "cpu" else memory // 4
         chunk_rows = max(1, chunk_bytes * length(probe) // (_LIVE_ACTIVATIONS * activation_bytes))
-        self._chunks = batches(len(rows), batch_stats or chunk_rows)
+        self._cut_chunks(chunk_rows)
         # Outputs exist twice while their chunks are joined.
         self._group = max(1, memory // 4 * length(probe) // (2 * output.nbytes * len(rows)))
 
@@ -70,7 +81,7 @@ class Evaluator:
         """The outputs [some candidates, rows, ...] for `candidates` [n, d], in order."""
         done, count = 0, candidates.shape[0]
         if (precision := autocast_type(self._device)) != self._precision:
-            self.cache, self._precision = ActivationCache(self.cache.capacity), precision
+            self._precision, self.cache = precision, ActivationCache(self.cache.capacity)
         while done < count:
             try:
                 outputs = self._outputs(candidates if count <= self._group else candidates[done : done + self._group])
@@ -98,8 +109,8 @@ class Evaluator:
 
     def _outputs(self, group: Tensor) -> Tensor:
         start, group = self._plan(group), group.to(self._device)
-        if self._linear and (joined := self.cache.get(start, _ALL_ROWS)):
-            return self._linear(group, joined["columns"])
+        if self._linear and (stored := self.cache.get(start, _ALL_ROWS)):
+            return self._linear(group, stored["columns"])
         with torch.no_grad():
             parts = [self._finish(self._state(start, c, group[0]), start, group) for c in range(len(self._chunks))]
         self._join(start)
@@ -119,16 +130,21 @@ class Evaluator:
     def _shrink(self, candidates: int) -> None:
         """Halve the cache, the candidates in hand and the chunk. Rows that share batch statistics stay together."""
         rows = self._chunks[0].stop
-        if not self.cache.used and min(self._group, candidates) == 1 and (self._batch_stats or rows == 1):
+        smallest = rows <= (self._batch_stats + 1 if self._batch_stats else 1)
+        if not self.cache.used and min(self._group, candidates) == 1 and smallest:
             raise InputError(
                 f"One candidate on {rows} row(s) does not fit in the memory of {self._device}. Free some, "
                 f"{'lower batch_stats, ' if self._batch_stats else ''}or pass device='cpu'."
             ) from None
         self.cache = ActivationCache(self.cache.used // 2)
         self._group = max(1, min(self._group, candidates) // 2)
-        self._chunks = batches(len(self._rows), self._batch_stats or max(1, rows // 2))
+        self._cut_chunks(max(1, rows // 2))
 
-    def _prepare(self, probe: Batch, batch_stats: bool) -> tuple[int, Tensor]:
+    def _cut_chunks(self, most: int) -> None:
+        rows, size = len(self._rows), self._batch_stats
+        self._chunks = joined(rows, size, most) if size and self._joining else batches(rows, size or most)
+
+    def _prepare(self, probe: Batch, join: bool) -> tuple[int, Tensor]:
         """Find the finest program that reproduces the model. Return its largest activation's bytes, and its output."""
         # A program can freeze a parameter's value without a sign, so it is checked away from the starting values.
         noise = torch.randn(len(self._keys), generator=torch.Generator().manual_seed(0))
@@ -136,14 +152,18 @@ class Evaluator:
         self._channels_last = any(tensor.ndim == 4 for tensor in tensors(probe))
         with explained(probe):
             try:
-                expected, largest = self._plain_pass(probe, moved, batch_stats)
+                expected, largest = self._plain_pass(probe, moved)
             except RuntimeError:
                 self._channels_last = False  # some models call .view, which needs the default layout
-                expected, largest = self._plain_pass(probe, moved, batch_stats)
+                expected, largest = self._plain_pass(probe, moved)
         self._rows.check_classes(expected)
+        with suppress(Exception):  # a model may refuse so few rows
+            self._joining = join and self._batch_stats is not None and can_join(self._model, self._laid_out(probe))
+        if self._joining:
+            expected, largest = self._plain_pass(probe, moved)
         builders: list[Callable[[Batch], Program | Replay]] = [self._traced] if isinstance(probe, Tensor) else []
         for build in [*builders, self._replayed]:
-            self._copy_model(batch_stats)
+            self._copy_model()
             with suppress(Exception):
                 found = self._rehearse(build(probe), probe, moved)
                 if torch.allclose(found, expected, rtol=1e-5, atol=1e-7, equal_nan=True):
@@ -155,7 +175,7 @@ class Evaluator:
             "and their inputs as the data.",
             stacklevel=2,
         )
-        self._copy_model(batch_stats)
+        self._copy_model()
         self._program: Program | Replay = Replay(self._model, [], probe)
         self._start_of = torch.zeros(len(self._keys), dtype=torch.long)
         return largest, expected
@@ -185,8 +205,8 @@ class Evaluator:
 
         return main_output(program.rehearse(self._laid_out(probe), load))
 
-    def _plain_pass(self, probe: Batch, theta: Tensor, batch_stats: bool) -> tuple[Tensor, int]:
-        self._copy_model(batch_stats)
+    def _plain_pass(self, probe: Batch, theta: Tensor) -> tuple[Tensor, int]:
+        self._copy_model()
         self._flat.copy_(theta)
         sizes = [tensor.nbytes for tensor in tensors(probe)]
         for module in self._model.modules():
@@ -199,11 +219,13 @@ class Evaluator:
             )
         return output, max(*sizes, output.nbytes)
 
-    def _copy_model(self, batch_stats: bool) -> None:
+    def _copy_model(self) -> None:
         """Take a new working copy whose key parameters are views of one vector, so a candidate loads in one step."""
         self._model = copy.deepcopy(self._keys.model).to(self._device)
-        if batch_stats:
+        if self._batch_stats:
             use_batch_statistics(self._model)
+            if self._joining:
+                normalise_apart(self._model, self._batch_stats)
         if getattr(getattr(self._model, "config", None), "use_cache", False):
             self._model.config.use_cache = False  # type: ignore[union-attr]  # a language model's, for generating
         if self._channels_last:

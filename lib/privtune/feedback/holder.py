@@ -92,7 +92,9 @@ class DataHolder:
         if not metrics:
             raise InputError("The list of metrics is empty. Name at least one, such as 'accuracy'.")
         memory = default_memory(self.device) if memory is None else whole("memory", memory)
-        self._evaluator = Evaluator(keys, self._rows, self.device, self.batch_stats, memory)
+        # Privacy must not rest on a probe's word that batches which share a pass stay apart.
+        join = self.device.type == "cuda" and epsilon is None
+        self._evaluator = Evaluator(keys, self._rows, self.device, self.batch_stats, memory, join)
         self._private = None
         if self._epsilon is None:
             labels, groups = self._rows.y.to(self.device), None if groups is None else groups.to(self.device)
