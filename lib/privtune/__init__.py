@@ -18,6 +18,7 @@ from privtune.feedback.search import Search
 from privtune.feedback.service import serve
 from privtune.feedback.tuning import Run, tune
 from privtune.leakage.auditing import Report, Reports, audit
+from privtune.leakage.embedding import Embedding, learn_embedding, load_embedding
 from privtune.leakage.layers import embed
 from privtune.leakage.pareto import Study, pareto_search
 
@@ -27,6 +28,7 @@ __all__ = [
     "PPS",
     "BudgetExhausted",
     "DataHolder",
+    "Embedding",
     "GuidedSearch",
     "HolderUnreachable",
     "InputError",
@@ -46,6 +48,8 @@ __all__ = [
     "calibrate",
     "embed",
     "learn_directions",
+    "learn_embedding",
+    "load_embedding",
     "pareto_search",
     "read_reply",
     "serve",

@@ -69,7 +69,7 @@ def audit(
     coded = {name: inputs.private_codes(each, count, titles[name]) for name, each in attributes.items()}
     people = None if subjects is None else inputs.codes(subjects, count, "subjects")[0]
     mains = None if main is None else inputs.codes(main, count, "main labels")[0]
-    parts = None if parts is None else _checked_parts(parts, count, people)
+    parts = None if parts is None else splits.checked(parts, count, people)
 
     reports, brief = Reports(), count * width < 10**7
     with tqdm(total=_STEPS * len(coded), desc="audit", unit="step", disable=brief, leave=False) as bar:
@@ -87,15 +87,6 @@ def audit(
 
 def _name(labels: Any) -> str:
     return labels.name if isinstance(labels, pd.Series) and isinstance(labels.name, str) else ""
-
-
-def _checked_parts(parts: Any, count: int, people: np.ndarray | None) -> np.ndarray:
-    parts = np.asarray(parts)
-    if parts.shape != (count,) or not np.isin(parts, list(PARTS)).all():
-        raise InputError("parts must give 'train', 'choose' or 'report' for each row.")
-    if people is not None and splits.straddling(parts, people):
-        raise InputError("parts puts one subject's rows on two sides. Keep them together, or leave parts out.")
-    return parts
 
 
 def _prepare(

@@ -1,6 +1,8 @@
 """Which rows of an audit train, choose and report, and which of them must stay together."""
 
 import hashlib
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -36,6 +38,24 @@ def split(labels: np.ndarray, people: np.ndarray, seed: int) -> np.ndarray:
         members = rng.permutation(np.flatnonzero(strata == stratum))
         part[members] = np.searchsorted(np.cumsum(list(PARTS.values())), (np.arange(len(members)) + 0.5) / len(members))
     return np.array(list(PARTS))[part[people]]
+
+
+def split_with_network(labels: np.ndarray, people: np.ndarray, seed: int) -> np.ndarray:
+    """Half of the subjects to train a "network", and a `split` of the others to audit it."""
+    parts = np.full(len(labels), "network")
+    if (held := split(labels, people, seed) != "train").any():
+        parts[held] = split(labels[held], pd.factorize(people[held])[0], seed)
+    return parts
+
+
+def checked(parts: Any, count: int, people: np.ndarray | None, names: Sequence[str] = tuple(PARTS)) -> np.ndarray:
+    """Someone's own split, as an array."""
+    parts = np.asarray(parts)
+    if parts.shape != (count,) or not np.isin(parts, names).all():
+        raise InputError(f"parts must give {', '.join(map(repr, names[:-1]))} or '{names[-1]}' for each row.")
+    if people is not None and straddling(parts, people):
+        raise InputError("parts puts one subject's rows on two sides. Keep them together, or leave parts out.")
+    return parts
 
 
 def straddling(parts: np.ndarray, people: np.ndarray) -> int:

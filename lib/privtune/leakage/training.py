@@ -56,7 +56,8 @@ class Network(nn.Module):
 
     def embed(self, images: Tensor) -> Tensor:
         """The embeddings of the centre crops, in eval mode."""
-        return predict(self.eval().body, self._crop(images), batch_size=500 if images.is_cuda else 200)
+        on_gpu = isinstance(images, Tensor) and images.is_cuda  # features may be an array or a DataFrame
+        return predict(self.eval().body, self._crop(images), batch_size=500 if on_gpu else 200)
 
     def classify(self, embeddings: Tensor) -> np.ndarray:
         return predict(self.eval().head, embeddings, batch_size=4096).argmax(dim=1).numpy()
