@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from conftest import DEVICES
 from privtune.errors import InputError, MissingData, VerificationFailed
 from privtune.lab import Lab, grid
 from privtune.lab.engine.provenance import processor
@@ -419,26 +418,6 @@ def test_verify_trains_lost_networks_to_check_the_units_that_use_them(lab, tmp_p
     edit(path, lambda record: record["result"].update(output=99.0), cover_up=True)
     with pytest.raises(VerificationFailed, match="'output' is stored as 99"):
         run(verify=True)
-
-
-@pytest.mark.parametrize("options", [{}, {"fresh": True}, {"verify": True}])
-def test_a_cpu_only_reads_the_units_of_a_gpu(lab, records, capsys, options):
-    first = lab().run(noisy, grid(seed=range(2)))
-    edit(records()[0], lambda record: record["result"].update(value=99.0), cover_up=True)
-    here = lab(device="cpu", **options)
-    assert set(here.run_on_gpu(noisy, grid(seed=range(2))).value) - set(first.value) == {99}
-    assert here.run_on_gpu(noisy, grid(seed=range(3))) is None
-    here.finish()
-    assert len(records()) == 2 and "1 unit(s) have no record, and need a GPU" in capsys.readouterr().out
-    edit(records()[0], lambda record: record["result"].update(value=98.0), cover_up=False)
-    with pytest.raises(VerificationFailed, match="was edited"):
-        here.run_on_gpu(noisy, grid(seed=range(2)))
-
-
-@pytest.mark.parametrize("device", DEVICES)
-def test_a_gpu_computes_its_units_and_so_does_quick(lab, device):
-    there = lab(device=device, profile="quick" if device == "cpu" else "laptop")
-    assert len(there.run_on_gpu(noisy, grid(seed=range(2)))) == 2
 
 
 def test_verify_counts_a_gpus_seconds_for_more(lab, records, capsys):

@@ -18,8 +18,8 @@ from privtune.errors import InputError, VerificationFailed
 from privtune.lab.claims import COLUMNS, HEADLINES_EACH, Rule, default_key, write_claims
 from privtune.lab.engine.experiments import Experiments
 from privtune.lab.engine.options import PROFILES, Options, notebooks_folder
-from privtune.lab.engine.records import Record, decode
-from privtune.lab.engine.units import Unit, UnitFunction, make_units
+from privtune.lab.engine.records import decode
+from privtune.lab.engine.units import UnitFunction, make_units
 from privtune.lab.figures import headed, pin_legends, save_figure, use_style
 from privtune.lab.handles import DataHandle, Weights
 from privtune.lab.intervals import Estimate
@@ -32,11 +32,6 @@ Folds = dict[str, list[str]]
 
 def _fold(title: str, content: str) -> str:
     return f"<details><summary>{title}</summary>\n\n{content}\n\n</details>"
-
-
-def _rows(units: list[Unit], records: list[Record]) -> pd.DataFrame:
-    table = pd.DataFrame([u.arguments | decode(r.result) for u, r in zip(units, records, strict=True)])
-    return table.assign(weights=table.weights.map(Weights, "ignore")) if "weights" in table else table
 
 
 class Lab:
@@ -111,22 +106,12 @@ class Lab:
         `fixed` arguments go to every call. With `publish`, returned weights are kept beside the records
         instead of in the cache.
         """
-        units = self._units(function, calls, fixed)
-        return _rows(units, self._experiments.records(units, publish=publish))
-
-    def run_on_gpu(
-        self, function: UnitFunction, calls: list[dict[str, Any]] | None = None, /, **fixed: Any
-    ) -> pd.DataFrame | None:
-        """`run`, for units that would take a CPU days. There it only reads them, and gives None if one is missing."""
-        if self.profile == "quick" or "cuda" in (self.options.device, self.device.type):
-            return self.run(function, calls, **fixed)
-        records = self._experiments.stored(units := self._units(function, calls, fixed))
-        return None if records is None else _rows(units, records)
-
-    def _units(self, function: UnitFunction, calls: list[dict[str, Any]] | None, fixed: dict[str, Any]) -> list[Unit]:
         if calls is not None and not calls:
             raise InputError(f"There are no calls of {function.__name__} to run. Check for an empty list of settings.")
-        return make_units(function, [fixed | call for call in calls or [{}]], self.name)
+        units = make_units(function, [fixed | call for call in calls or [{}]], self.name)
+        records = self._experiments.records(units, publish=publish)
+        table = pd.DataFrame([u.arguments | decode(r.result) for u, r in zip(units, records, strict=True)])
+        return table.assign(weights=table.weights.map(Weights, "ignore")) if "weights" in table else table
 
     def weights(self, weights: Weights) -> Weights:
         """The handle with its file, for use in a cell rather than in a unit."""

@@ -23,15 +23,6 @@ class NoRecord(VerificationFailed):
     """A unit has not been computed, so there is nothing to verify."""
 
 
-def _intact(unit: Unit, record: Record) -> Record:
-    if not record.intact:
-        raise VerificationFailed(
-            f"The record {unit.name}/{unit.key}-{unit.source}.json was edited: its checksum is wrong. "
-            "Restore it, or delete it to have it computed again."
-        )
-    return record
-
-
 class Experiments:
     """The records of one notebook run. `problems` collects what verification finds."""
 
@@ -53,16 +44,6 @@ class Experiments:
         for unit, record in zip(units, records, strict=True):
             if "weights" in record.result and verify.cpu_seconds(record) >= verify.cpu_seconds(self._maker(record)):
                 self._makers[record.result["weights"]] = unit, record
-        return records
-
-    def stored(self, units: list[Unit]) -> list[Record] | None:
-        """The units' records if all are there, whatever the options say. Nothing is computed."""
-        found = ((unit, self.store.find(unit, self._fingerprints(unit))) for unit in units)
-        records, name = [_intact(unit, record) for unit, record in found if record], units[0].function.__name__
-        if len(records) < len(units):
-            print(f"{name}: {len(units) - len(records)} unit(s) have no record, and need a GPU. They are left out.")
-            return None
-        print(f"{name}: read {len(records)} stored record(s), computed nothing.")
         return records
 
     def with_files(self, weights: list[Weights]) -> list[Weights]:
@@ -145,8 +126,13 @@ class Experiments:
             record = self.store.find(unit, data[tuple(unit.datasets)])
             if not record or (self.options.fresh and not self._from_this_run(record)):
                 missing[unit.key] = unit
+            elif record.intact:
+                records[unit.key] = record
             else:
-                records[unit.key] = _intact(unit, record)
+                raise VerificationFailed(
+                    f"The record {unit.name}/{unit.key}-{unit.source}.json was edited: its checksum is wrong. "
+                    "Restore it, or delete it to have it computed again."
+                )
         name, stored, todo = units[0].function.__name__, len(records), list(missing.values())
         if not self.options.fresh and any(self.store.find(unit, None) for unit in todo):
             print(f"{name}: the stored records come from other data, so they are kept but not used.")
