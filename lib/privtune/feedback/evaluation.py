@@ -19,7 +19,6 @@ from privtune.feedback.last_layer import StackedLinear
 from privtune.feedback.probabilities import gives_probabilities
 from privtune.feedback.program import Program, State
 from privtune.feedback.replay import Replay
-from privtune.feedback.slots import GPU_ALIGNMENT, Slots
 from privtune.inputs import Batch, call, explained, length, main_output, mapped, on_device, tensors
 from privtune.rows import Rows, batches
 
@@ -202,13 +201,13 @@ class Evaluator:
 
         def load(position: int) -> None:
             if position in starts:
-                self._slots.load(torch.where(self._start_of <= position, moved, self._loaded))
+                self._flat.copy_(torch.where(self._start_of <= position, moved, self._loaded))
 
         return main_output(program.rehearse(self._laid_out(probe), load))
 
     def _plain_pass(self, probe: Batch, theta: Tensor) -> tuple[Tensor, int]:
         self._copy_model()
-        self._slots.load(theta)
+        self._flat.copy_(theta)
         sizes = [tensor.nbytes for tensor in tensors(probe)]
         for module in self._model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
@@ -221,7 +220,7 @@ class Evaluator:
         return output, max(*sizes, output.nbytes)
 
     def _copy_model(self) -> None:
-        """Take a new working copy, whose key parameters lie in `_slots`."""
+        """Take a new working copy whose key parameters are views of one vector, so a candidate loads in one step."""
         self._model = copy.deepcopy(self._keys.model).to(self._device)
         if self._batch_stats:
             use_batch_statistics(self._model)
@@ -231,7 +230,10 @@ class Evaluator:
             self._model.config.use_cache = False  # type: ignore[union-attr]  # a language model's, for generating
         if self._channels_last:
             self._model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._slots = Slots(self._keys.parameters(self._model), 1 if self._device.type == "cpu" else GPU_ALIGNMENT)
+        self._flat = self._keys.vector(self._model)
+        for parameter, part in zip(self._keys.parameters(self._model), self._keys.layers.values(), strict=True):
+            parameter.data = self._flat[part].view(parameter.shape)
+            parameter.requires_grad_(False)  # or autocast would keep its first value for every candidate
 
     def _inputs(self, part: slice) -> Batch:
         return on_device(self._rows.inputs(part), self._device)
@@ -264,7 +266,7 @@ class Evaluator:
         ahead = [cut for cut in self._cuts if cut <= target and (state is None or cut > position)]
         if state is None:
             state = self._program.enter(self._laid_out(self._inputs(self._chunks[chunk])))
-        self._slots.load(theta)
+        self._flat.copy_(theta)
         for cut in ahead:
             state, position = self._program.advance(state, position, cut), cut
             self.cache.put(cut, chunk, state, evict=cut == target)
@@ -275,6 +277,6 @@ class Evaluator:
             return self._linear(group, self._linear.columns([features]))
         outputs = []
         for theta in group:
-            self._slots.load(theta)
+            self._flat.copy_(theta)
             outputs.append(main_output(self._program.finish(state, start)).clone())
         return torch.stack(outputs)
