@@ -74,7 +74,8 @@ def test_the_reporting_rows_choose_nothing(brief):
 
 def test_a_leak_that_the_task_needs_is_reported(brief):
     x, job, _ = people(600)
-    found = pt.learn_embedding(x, job, job, width=4, steps=60)
+    with torch.inference_mode():  # where features are often computed
+        found = pt.learn_embedding(torch.tensor(x), job, job, width=4, steps=60, within=np.float32(0.01))
     assert found.report.outcome == "leak"
     assert found.report.floor == 0.5
 

@@ -7,6 +7,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,7 @@ class Embedding:
         )
 
 
+@torch.inference_mode(False)
 def learn_embedding(
     features: Any,
     main: Any,
@@ -96,7 +98,7 @@ def learn_embedding(
     side. `parts` fixes the split instead: "network", "train", "choose" or "report" for each row.
     """
     width, steps, seed = whole("width", width), whole("steps", steps), whole("seed", seed, 0)
-    if not isinstance(within, int | float) or not 0 <= within < 1:
+    if not isinstance(within, Real) or not 0 <= float(within) < 1:
         raise InputError(f"within is a share of the rows, such as 0.02 for two points of accuracy, not {within!r}.")
     given = {"main labels": main, "private labels": private, "subjects": subjects, "parts": parts}
     inputs.check_indexes({"features": features} | given)
@@ -188,5 +190,8 @@ def _risk(z: np.ndarray, private: np.ndarray, known: np.ndarray, seed: int) -> f
 def _choose(trials: pd.DataFrame, within: float) -> int:
     usable = trials.dropna()
     if usable.empty:
-        raise SearchFailed("No network learnt the main labels from these features. Check that their rows are aligned.")
+        raise SearchFailed(
+            "No network learnt the main labels from these features. Check that they are classes, not amounts, and "
+            "that their rows are in the features' order."
+        )
     return int(usable[usable.accuracy >= usable.accuracy.max() - within].risk.idxmin())
