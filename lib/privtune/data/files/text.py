@@ -24,7 +24,10 @@ _QUOTED = re.compile(r'"([^"]|"")*"')
 
 
 def read_lines(path: Path, member: str | None = None) -> Iterator[str]:
-    """The lines of a plain or gzipped file, or of a zip's `member`, streamed whatever their encoding."""
+    """The lines of a plain or gzipped file, or of a zip's `member`, streamed whatever their encoding.
+
+    Each line is decoded alone, since a detector that reads a sample misreads a Windows byte far down a file.
+    """
     with opened(path, member) as raw:
         for line in io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), errors="surrogateescape"):
             yield unicodedata.normalize("NFC", ftfy.guess_bytes(line.encode(errors="surrogateescape"))[0])
@@ -64,7 +67,8 @@ def read_rows(
 ) -> Iterator[tuple[int, list[str]]]:
     """The line number and stripped cells of each row that is not blank, from the first that `is_start` accepts.
 
-    Titles and junk above that row are skipped. The delimiter is the one under which it is accepted.
+    Titles and junk above that row are skipped. The delimiter is the one under which it is accepted:
+    csv.Sniffer and CleverCSV, which cannot be told what a header holds, each misread some ordinary files.
     """
     lines = iter(lines)
     top = list(islice(lines, TOP_LINES))
