@@ -28,7 +28,7 @@ def fronts(searches: Mapping[Pair, pd.DataFrame]) -> Figure:
 
 def rate_against_risk(searches: Mapping[Pair, pd.DataFrame]) -> Figure:
     """Figure 4: a straight line through all trials, and one through those that did not collapse."""
-    figure, axes = panels(1, len(searches), size=(4.6, 3.1), sharey=True, squeeze=False)
+    figure, axes = panels(1, len(searches), size=(4.6 if len(searches) > 1 else 7.0, 3.1), sharey=True, squeeze=False)
     for ax, ((main, private), trials) in zip(axes.flat, searches.items(), strict=True):
         usable, failed = trials[trials.status == "ok"], trials[trials.status != "ok"]
         ax.scatter(usable.learning_rate, usable.risk, 25, COLOURS["trial"], label="learnt the main task")
