@@ -58,10 +58,12 @@ class FaceSizes(Sizes):
         "adversary": 250,
         "choose": 150,
         "validation": 150,
+        "budgets": (2, 6),
+        "drops": [5],
         "adversary_trials": 4,
         "adversary_budgets": (2, 6),
         "pairs": PAIRS[:1],
-        "trials": 19,
+        "trials": 6,
         "seeds": 1,
         "stride": 7,
     }
