@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from conftest import ROOT
 from privtune import InputError
@@ -11,7 +12,7 @@ from privtune.errors import VerificationFailed
 from privtune.lab import Lab, above, below, within
 from privtune.lab.cells import Cells
 from privtune.lab.claims import Rule, read_claims
-from privtune.lab.correlations import TOO_FEW, correlation
+from privtune.lab.correlations import TOO_FEW, by_configuration, correlation
 from privtune.lab.figures import panels
 from privtune.lab.intervals import Estimate, over_runs, paired_points, worst_of
 
@@ -107,6 +108,17 @@ def test_a_saved_legend_covers_neither_title_nor_note_nor_axes(tmp_path, side):
     figure.canvas.mpl_connect("draw_event", look)
     figure.savefig(tmp_path / "again.png", bbox_inches="tight")
     assert covered[-1] == []
+
+
+def test_the_jackknife_fits_on_one_thread():
+    def threads(_):
+        return max(each["num_threads"] for each in threadpool_info() if "numpy" in each["filepath"])
+
+    if not any("numpy" in each["filepath"] for each in threadpool_info()):
+        pytest.skip("this NumPy brings no threaded BLAS")
+    with threadpool_limits(2):
+        assert by_configuration(threads, pd.DataFrame({"configuration": range(4)})).value == 1
+        assert threads(None) == 2
 
 
 def test_a_partial_correlation_removes_a_confounder_and_resamples_configurations():

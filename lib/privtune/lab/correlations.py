@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 from scipy import stats
+from threadpoolctl import ThreadpoolController
 
 from privtune.lab.intervals import Estimate
 from privtune.leakage.recipes import Recipe
 
 Columns = dict[str, np.ndarray]
+_BLAS = ThreadpoolController()
 
 # For a claim whose trials were run but give no estimate. It allows every value, so the verdict is "unclear".
 TOO_FEW = Estimate(np.nan, -np.inf, np.inf, "configurations, of which too few are usable")
@@ -24,8 +26,9 @@ def by_configuration(statistic: Callable[[Columns], float], trials: pd.DataFrame
     others = [(trials.configuration != each).to_numpy() for each in trials.configuration.unique()]
     if len(others) < 4:
         return None
-    value = statistic(columns)
-    without = np.array([statistic({name: column[rows] for name, column in columns.items()}) for rows in others])
+    with _BLAS.limit(limits=1):  # on a busy machine, the threads of so many small fits wait minutes for each other
+        value = statistic(columns)
+        without = np.array([statistic({name: column[rows] for name, column in columns.items()}) for rows in others])
     if not np.isfinite([value, *without]).all():
         return None
     error = without.std() * (len(others) - 1) ** 0.5
