@@ -97,7 +97,7 @@ def both_adversaries(cells: Cells, methods: Sequence[str]) -> Figure:
         )
         ax.hlines(methods, own.risk, own.audit_risk, color="0.7", zorder=1)
         ax.scatter(own.risk, methods, 35, "white", edgecolors="0.2", label="the paper's adversary")
-        ax.scatter(own.audit_risk, methods, 25, "0.1", marker="D", label="pt.audit")
+        ax.scatter(own.audit_risk, methods, 25, "0.1", marker="D", label="the audit's panel")
         ax.axvline(own.floor.mean(), color="0.4", linestyle=":", label="floor")
         ax.set(xlabel=f"risk for {private}, when trained for {main}")
     axes[0].invert_yaxis()
