@@ -198,7 +198,7 @@ class Trained:
         }
         return self.utility("report") | measured | self.audited(private) | self.examples(private, guesses)
 
-    def audited(self, private: str) -> dict[str, Any]:
+    def audited(self, private: str, thorough: bool = False) -> dict[str, Any]:
         """What `pt.audit` finds, when it trains, chooses and reports on the same rows as the paper's adversary."""
         sets = {"adversary": "train", "choose": "choose", "report": "report"}
         audit = pt.audit(
@@ -206,7 +206,7 @@ class Trained:
             *(np.concatenate([self.labels(rows, name) for rows in sets]) for name in (private, self.bench.main)),
             parts=np.concatenate([np.full(len(self.embeddings(rows)), part) for rows, part in sets.items()]),
             seed=self.bench.seed,
-            thorough=False,  # the same three adversaries in every cell
+            thorough=thorough,  # without it, every cell has the same three adversaries
             memory=None,
         )
         return {

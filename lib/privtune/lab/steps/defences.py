@@ -136,3 +136,20 @@ def defend(
         return workshop.defended(plan).measure(private, effort)
     except pt.TrialFailed as failure:
         return {"status": failure.status}
+
+
+def audit_whole(
+    data: DataHandle,
+    setup: Setup,
+    main: str,
+    private: str,
+    recipe: Settings,
+    network: Weights,
+    plan: Plan,
+    seed: int,
+    workspace: Path,
+    device: torch.device,
+) -> dict[str, Any]:
+    """Apply a plan as `defend` does, and audit it with the two reserves too."""
+    workshop = _Workshop(Bench(data, setup, main, seed, workspace, device), recipe, network, private)
+    return workshop.defended(plan).audited(private, thorough=True)
