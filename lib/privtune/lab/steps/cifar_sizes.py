@@ -19,15 +19,15 @@ class CifarSizes(Sizes):
     source_images: int = setting(30000, "the first training images, which train it", least=2)
     epochs: int = setting(20, "epochs of that training", least=1)
     official: bool = setting(False, "use CIFAR-10-C; otherwise the last training images are corrupted here")
-    support: int = setting(500, "corrupted images that the holder scores", least=2)
+    support: int = setting(5000, "corrupted images that the holder scores", least=2)
     holdout: int = setting(5000, "corrupted images that judge the result", least=2)
-    batch_stats: int = setting(50, "images that share their batch statistics", least=2)
+    batch_stats: int = setting(200, "images that share their batch statistics", least=2)
     corruptions: list[Corruption] = setting(list(CORRUPTIONS), "the holder's shifts")
     duel: list[Corruption] = setting(["gaussian_noise", "pixelate"], "those on which the slow searches run too")
     queries: int = setting(1000, "the budget of LCPS", least=2)
     slow_queries: int = setting(3000, "the budget of PPS and RS")
     watch: list[PositiveInt] = setting([100, 300, 1000], "queries after which holdout error is recorded")
-    seeds: int = setting(3, "support sets, where a run is repeated", least=2)
+    seeds: int = setting(3, "seeds, where a run is repeated", least=2)
 
     QUICK: ClassVar = {
         "width": 4,
@@ -52,8 +52,6 @@ class CifarSizes(Sizes):
         "source_images": 50000,
         "epochs": 200,
         "official": True,
-        "support": 5000,
-        "batch_stats": 200,
         "duel": list(CORRUPTIONS),
     }
     SCALE: ClassVar = "ResNet-26 of width {width}; {support:,} support and {holdout:,} holdout images"
@@ -91,15 +89,14 @@ class RehearsalSizes(CifarSizes):
 
     public: int = setting(25000, "the first training images, on which directions are learnt", least=2)
     lesson_batch: int = setting(50, "the images in one step of that", least=2)
-    rehearse_from: int = setting(25000, "the first training image of a rehearsal's support set", least=0)
-    rehearse_on: int = setting(4500, "the images after that set, which judge a rehearsal", least=2)
+    rehearse_from: int = setting(20000, "the first training image of a rehearsal's support set", least=0)
+    rehearse_on: int = setting(5000, "the images after that set, which judge a rehearsal", least=2)
     rehearsals: list[str] = setting(["mosaic", "low_rank", "reflection", "crystallise"], "the development shifts")
     guided_queries: int = setting(100, "the budget of guided search", least=10)
 
     QUICK: ClassVar = {"public": 20, "lesson_batch": 10, "rehearse_from": 340, "rehearse_on": 20}
     QUICK |= {"rehearsals": ["mosaic"], "guided_queries": 10}
-    PAPER: ClassVar = {"public": 40000, "lesson_batch": 200, "rehearse_from": 40000, "rehearse_on": 5000}
-    PAPER |= {"rehearsals": list(DEVELOPMENT)}
+    PAPER: ClassVar = {"public": 40000, "lesson_batch": 200, "rehearse_from": 40000, "rehearsals": list(DEVELOPMENT)}
 
     def check(self) -> None:
         super().check()
