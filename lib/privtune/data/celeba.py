@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +16,11 @@ from privtune.data.images import decode, face_part, stored_files
 from privtune.errors import InputError, MissingData
 
 ATTRIBUTES = {"gender": ("Female", "Male"), "eyeglasses": ("no", "yes"), "gray_hair": ("no", "yes")}
+_OTHERS = """5_o_clock_shadow arched_eyebrows attractive bags_under_eyes bald bangs big_lips big_nose black_hair
+blond_hair blurry brown_hair bushy_eyebrows chubby double_chin goatee heavy_makeup high_cheekbones mouth_slightly_open
+mustache narrow_eyes no_beard oval_face pale_skin pointy_nose receding_hairline rosy_cheeks sideburns smiling
+straight_hair wavy_hair wearing_earrings wearing_hat wearing_lipstick wearing_necklace wearing_necktie young"""
+EVERY_ATTRIBUTE = ATTRIBUTES | dict.fromkeys(_OTHERS.split(), ("no", "yes"))
 SPLITS = ("train", "validation")
 TERMS = "https://mmlab.ie.cuhk.edu.hk/projects/CelebA.html"
 ACCEPT = "PRIVTUNE_ACCEPT_CELEBA"
@@ -26,7 +31,7 @@ REMOTES = [
         ("img_align_celeba.zip", "0B7EVK8r0v71pZjFTYXZWM3FlRnM", "00d2c5bc6d35e252742224ab0c1e8fcb"),
     ]
 ]
-_COLUMNS = ("Male", "Eyeglasses", "Gray_Hair")
+_COLUMNS = ("Male", "Eyeglasses", "Gray_Hair", *_OTHERS.title().split())
 _ID_COLUMNS = ("imageid", "image", "filename", "file", "id", "")  # likeliest first
 _PARTITIONS = (range(1, 162_771), range(162_771, 182_638))  # the official ones are runs of image numbers
 _NUMBER = re.compile(r"(?:.*[/\\])?(\d{1,9})(\.jpe?g|\.png)?", re.IGNORECASE)
@@ -50,34 +55,40 @@ def fetch(folder: Path) -> None:
             download(remote, folder, wanted=f"{remote.name} or Kaggle's form of it (CelebA's terms: {TERMS})")
 
 
-def read(folder: Path, size: int = 64, train: int | None = None, validation: int | None = None) -> Data:
+def read(
+    folder: Path, size: int = 64, train: int | None = None, validation: int | None = None, every: bool = False
+) -> Data:
     """The central square of each face, as uint8 [rows, size, size, 3]. `y` is gender.
 
+    The attributes are the leakage paper's three or, with `every`, all forty.
     If both counts fit in the official training partition, the parts are its first `train` images and the next
     `validation`. Otherwise they are the first images (None: all that are there) of the official partitions.
     """
     (table, place), parts = find(folder), {}
+    attributes = EVERY_ATTRIBUTE if every else ATTRIBUTES
     with stored_files(place) as files:
         names = {number: name for name in files if "." in name[-5:] and (number := _number(name)) is not None}
         chosen = _choose(folder, names, train, validation)
-        labels = _labels(table, {number for numbers in chosen for number in numbers})
+        labels = _labels(table, {number for numbers in chosen for number in numbers}, _COLUMNS[: len(attributes)])
         for split, numbers in zip(SPLITS, chosen, strict=True):
             pixels = np.empty((len(numbers), size, size, 3), np.uint8)
             for row, name in enumerate(names[number] for number in numbers):
                 image = decode(files[name](), f"{Path(name).name} in {place}")
                 pixels[row] = np.asarray(ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS))
-            classes = np.array([labels[number] for number in numbers], np.int64).reshape(-1, 3).T
-            parts[split] = face_part(ATTRIBUTES, pixels, classes)
-    return Data(parts, ATTRIBUTES["gender"], ATTRIBUTES)
+            classes = np.array([labels[number] for number in numbers], np.int64).reshape(-1, len(attributes)).T
+            parts[split] = face_part(attributes, pixels, classes)
+    return Data(parts, ATTRIBUTES["gender"], attributes)
 
 
-def stand_in(size: int = 36, train: int = 1000, validation: int = 300) -> Data:
+def stand_in(size: int = 36, train: int = 1000, validation: int = 300, every: bool = False) -> Data:
     """Generated stripes, whose direction is gender. Eyeglasses are a red tint and gray hair a blue one.
 
     Each tint is a planted leak in a network trained for another attribute. As in CelebA, both are rare, and more
-    common among men, so the label-only floor is above zero.
+    common among men, so the label-only floor is above zero. With `every`, smiling, bangs and young are fair coins,
+    each of which brightens a third of the image, and the other attributes are coins that do not show.
     """
     rng, parts = np.random.default_rng(0), {}
+    attributes = EVERY_ATTRIBUTE if every else ATTRIBUTES
     wave = np.sin(np.arange(size) * 2 * np.pi / 8)
     for split, rows in zip(SPLITS, (train, validation), strict=True):
         # Every run of 20 rows has each share exactly, so even a small slice holds every class.
@@ -86,10 +97,13 @@ def stand_in(size: int = 36, train: int = 1000, validation: int = 300) -> Data:
         stripes = np.where(gender[:, None, None], wave[:, None], wave) * rng.uniform(25, 60, (rows, 1, 1))
         tint = 55 * np.stack([eyeglasses, np.zeros(rows), gray_hair], 1) + rng.normal(0, 6, (rows, 3))
         pixels = 110 + stripes[..., None] + tint[:, None, None] + rng.normal(0, 20, (rows, size, size, 3))
-        parts[split] = face_part(
-            ATTRIBUTES, pixels.clip(0, 255).astype(np.uint8), np.stack([gender, eyeglasses, gray_hair])
-        )
-    return Data(parts, ATTRIBUTES["gender"], ATTRIBUTES)
+        coins = {name: rng.integers(2, size=rows) for name in attributes if name not in ATTRIBUTES}
+        if every:
+            shown = np.stack([coins[name] for name in ("smiling", "bangs", "young")], 1)
+            pixels += 30 * shown[:, np.arange(size) * 3 // size, None, None]
+        labels = np.stack([gender, eyeglasses, gray_hair, *coins.values()])
+        parts[split] = face_part(attributes, pixels.clip(0, 255).astype(np.uint8), labels)
+    return Data(parts, ATTRIBUTES["gender"], attributes)
 
 
 def _accepted() -> bool:
@@ -173,15 +187,15 @@ def _partitions(table: Path) -> list[list[int]]:
     return parts[:2]
 
 
-def _labels(table: Path, wanted: set[int]) -> dict[int, list[int]]:
-    """The three class indices of each wanted image. Reading stops at the last of them."""
-    columns = [column_name(name) for name in _COLUMNS]
+def _labels(table: Path, wanted: set[int], names: Sequence[str]) -> dict[int, list[int]]:
+    """Each wanted image's class index in the columns of those `names`. Reading stops at the last of the images."""
+    columns = [column_name(name) for name in names]
     rows = read_rows(_lines(table), lambda cells: set(columns) <= set(map(column_name, cells)), str(table))
     header = [column_name(cell) for cell in next(rows, (0, []))[1]]
     while header and not header[-1]:
         header.pop()
     if not header:
-        raise InputError(f"{table} needs the columns {', '.join(_COLUMNS)}. Get it again.")
+        raise InputError(f"{table} needs the columns {', '.join(names)}. Get it again.")
     if not set(header) & set(_ID_COLUMNS):  # the official file has no heading over the image names
         header.insert(0, "")
     key, labels = next(header.index(name) for name in _ID_COLUMNS if name in header), {}
@@ -190,7 +204,7 @@ def _labels(table: Path, wanted: set[int]) -> dict[int, list[int]]:
         if len(cells) < len(header) or any(cells[len(header) :]):
             raise InputError(f"{where}: {len(cells)} values where {len(header)} are expected. Repair the line.")
         if (number := _number(cells[key])) in wanted:
-            labels[number] = [_class(name, cells[header.index(column_name(name))], where) for name in _COLUMNS]
+            labels[number] = [_class(name, cells[header.index(column_name(name))], where) for name in names]
             if len(labels) == len(wanted):
                 return labels
     raise InputError(f"{table} has no row for image {min(wanted - set(labels)):06}. It may be cut short: get it again.")
