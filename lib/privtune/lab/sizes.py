@@ -66,5 +66,5 @@ def _shown(value: Any) -> str:
     if isinstance(value, tuple):
         return " → ".join(map(_shown, value))
     if isinstance(value, list):
-        return ", ".join(map(_shown, value)) if len(value) <= 8 else f"{value[0]} and {len(value) - 1} more"
+        return ", ".join(map(_shown, value)) if len(value) <= 8 else f"{_shown(value[0])} and {len(value) - 1} more"
     return str(value)

@@ -42,7 +42,7 @@ def defended_models(
 ) -> pd.DataFrame:
     """The rows of `chosen_models`, and one like them for each of `methods`, with the `plan` that tuning chose.
 
-    Those named after MO-HPO start from its network, and the others from HPO's. Tuning uses the first seed's.
+    Those named after MO-HPO start from its network, and the others from HPO's. Tuning uses a pair's first seed.
     """
     models = models.dropna(subset="weights")
     shared: dict[str, Any] = {"data": data, "setup": size.setup}
@@ -51,7 +51,7 @@ def defended_models(
     ).rename(columns={"weights": "network"})
     call = ["main", "private", "recipe", "network", "seed"]
 
-    first = starts[starts.seed == starts.seed.min()]
+    first = starts[starts.seed == starts.groupby(["main", "private"]).seed.transform("min")]
     tuning = first[call].assign(plans=[CANDIDATES[method][:: size.stride] for method in first.method])
     tried = lab.run(try_plans, tuning.to_dict("records"), epochs=size.effort["budgets"][1], **shared)
     chosen = {
