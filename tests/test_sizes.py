@@ -5,7 +5,7 @@ from privtune.lab import Lab
 from privtune.lab.figures import pair_panels
 from privtune.lab.sizes import setting
 from privtune.lab.steps.adult import AdultSizes
-from privtune.lab.steps.cifar_sizes import CifarSizes
+from privtune.lab.steps.cifar_sizes import CifarSizes, RehearsalSizes
 from privtune.lab.steps.face_sizes import PAIRS, FaceSizes
 
 
@@ -21,6 +21,9 @@ from privtune.lab.steps.face_sizes import PAIRS, FaceSizes
         (CifarSizes, {"source_images": 35000}, "'train_images'.*no corrupted image has trained"),
         (CifarSizes, {"duel": []}, "'duel' cannot take"),
         (CifarSizes, {"duel": ["fog", "snow", "fog"]}, "'duel' has 'fog' twice"),
+        (RehearsalSizes, {"public": 25001}, "'rehearse_from' is 20000, and must be at least 20001"),
+        (RehearsalSizes, {"support": 500}, "'rehearse_from' is 20000, and must be at least 24500"),
+        (RehearsalSizes, {"rehearse_from": 20001}, "'source_images'.*off the holder's images"),
         (FaceSizes, {"pairs": PAIRS[:1] * 2}, "'pairs' has .* twice"),
         (AdultSizes, {"epochs": (20, 20)}, "'epochs' is .* two different"),
         (AdultSizes, {"queries": 10.5}, "'queries' cannot take 10.5"),

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from privtune.data.corruptions import CORRUPTIONS
 from privtune.data.shifts import DEVELOPMENT
@@ -23,9 +23,9 @@ class CifarSizes(Sizes):
     holdout: int = setting(5000, "corrupted images that judge the result", least=2)
     batch_stats: int = setting(200, "images that share their batch statistics", least=2)
     corruptions: list[Corruption] = setting(list(CORRUPTIONS), "the holder's shifts")
-    duel: list[Corruption] = setting(["gaussian_noise", "pixelate"], "those on which the slow searches run too")
+    duel: list[Corruption] = setting(["gaussian_noise"], "those on which the slow searches run too")
     queries: int = setting(1000, "the budget of LCPS", least=2)
-    slow_queries: int = setting(3000, "the budget of PPS and RS")
+    slow_queries: int = setting(1000, "the budget of PPS and RS")
     watch: list[PositiveInt] = setting([100, 300, 1000], "queries after which holdout error is recorded")
     seeds: int = setting(3, "seeds, where a run is repeated", least=2)
 
@@ -39,7 +39,6 @@ class CifarSizes(Sizes):
         "holdout": 50,
         "batch_stats": 10,
         "corruptions": ["gaussian_noise", "fog"],
-        "duel": ["gaussian_noise"],
         "queries": 20,
         "slow_queries": 30,
         "watch": [10],
@@ -53,6 +52,7 @@ class CifarSizes(Sizes):
         "epochs": 200,
         "official": True,
         "duel": list(CORRUPTIONS),
+        "slow_queries": 3000,
     }
     SCALE: ClassVar = "ResNet-26 of width {width}; {support:,} support and {holdout:,} holdout images"
 
@@ -93,15 +93,17 @@ class RehearsalSizes(CifarSizes):
     rehearse_on: int = setting(5000, "the images after that set, which judge a rehearsal", least=2)
     rehearsals: list[str] = setting(["mosaic", "low_rank", "reflection", "crystallise"], "the development shifts")
     guided_queries: int = setting(100, "the budget of guided search", least=10)
+    tent_rates: list[PositiveFloat] = setting([0.0001, 0.0003, 0.001, 0.003, 0.01], "the rates that Tent chooses from")
 
     QUICK: ClassVar = {"public": 20, "lesson_batch": 10, "rehearse_from": 340, "rehearse_on": 20}
-    QUICK |= {"rehearsals": ["mosaic"], "guided_queries": 10}
+    QUICK |= {"rehearsals": ["mosaic"], "guided_queries": 10, "tent_rates": [0.001, 0.01]}
     PAPER: ClassVar = {"public": 40000, "lesson_batch": 200, "rehearse_from": 40000, "rehearsals": list(DEVELOPMENT)}
 
     def check(self) -> None:
         super().check()
+        self.at_least("rehearse_from", self.public - self.support, "so that no image of 'public' judges a rehearsal")
         rehearsed = self.rehearse_from + self.support + self.rehearse_on
-        self.at_least("source_images", max(self.public, rehearsed), "to keep the provider off the holder's images")
+        self.at_least("source_images", rehearsed, "to keep the provider off the holder's images")
         if unknown := set(self.rehearsals) - set(DEVELOPMENT):
             raise InputError(f"The size 'rehearsals' has {unknown}. Choose from: {', '.join(DEVELOPMENT)}.")
 
