@@ -8,7 +8,7 @@ from scipy import stats
 from threadpoolctl import ThreadpoolController
 
 from privtune.lab.intervals import Estimate
-from privtune.leakage.recipes import Recipe
+from privtune.leakage.recipes import RECIPE_FIELDS
 
 Columns = dict[str, np.ndarray]
 _BLAS = ThreadpoolController()
@@ -78,7 +78,7 @@ def views(trials: pd.DataFrame) -> dict[str, tuple[pd.DataFrame, list[str]]]:
     """
     levels = pd.get_dummies(trials.groupby(["main", "private", "seed"]).ngroup(), prefix="search", drop_first=True)
     if len(levels.columns):
-        recipe = trials.groupby(list(Recipe.__dataclass_fields__)).ngroup()
+        recipe = trials.groupby(RECIPE_FIELDS).ngroup()
         trials = trials.assign(configuration=recipe, **levels)
     usable, given = trials[trials.status == "ok"], ["log_epochs", *levels]
     return {

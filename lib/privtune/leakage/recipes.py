@@ -1,6 +1,6 @@
 """Table 1 of the leakage paper: the hyper-parameters that are searched, and what they mean."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -43,6 +43,9 @@ class Recipe:
         if self.loss == "focal":  # each row by its own confidence, with gamma = 2
             losses = (1 - (-losses).exp()) ** 2 * losses
         return (losses if class_weights is None else losses * class_weights[labels]).mean()
+
+
+RECIPE_FIELDS = [field.name for field in fields(Recipe)]
 
 
 def table_1(*, four: bool = False) -> ConfigurationSpace:

@@ -10,7 +10,7 @@ from privtune.lab.handles import DataHandle
 from privtune.lab.notebook import Lab
 from privtune.lab.steps.face_sizes import FaceSizes
 from privtune.lab.steps.faces import find_adversary, report, search
-from privtune.leakage.recipes import Recipe
+from privtune.leakage.recipes import RECIPE_FIELDS
 
 Pair = tuple[str, str | None]  # the main task, and the private one or None
 ALLOWANCE = 0.05  # the accuracy that a choice may give up for less risk
@@ -91,7 +91,7 @@ def choose(trials: pd.DataFrame, allowance: float) -> dict[str, Any]:
         raise SearchFailed("No usable trial reached the full budget, so there is no model to choose. Run more trials.")
     near = front[front.error <= front.error.min() + allowance]
     best = near.sort_values(["risk", "error"] if near.private.notna().all() else "error", kind="stable")
-    return best[list(Recipe.__dataclass_fields__)].to_dict("records")[0]
+    return best[RECIPE_FIELDS].to_dict("records")[0]
 
 
 def with_features(trials: pd.DataFrame) -> pd.DataFrame:
