@@ -128,3 +128,16 @@ def test_the_stand_in_shows_every_attribute_and_two_are_rare():
         assert validation.attributes[name].mean() == share
         model = LogisticRegression(max_iter=1000).fit(features(train), train.attributes[name])
         assert model.score(features(validation), validation.attributes[name]) > 0.95
+
+
+def test_every_attribute_is_read_by_its_name_in_any_order(folder):
+    with pytest.raises(InputError, match=r"needs the columns.*Smiling"):
+        data.load("celeba", folder.parent, size=4, every=True)
+    names = sorted("Male" if name == "gender" else name.title() for name in celeba.EVERY_ATTRIBUTE)
+    values = np.random.default_rng(0).choice([-1, 1], (6, 40))
+    rows = (f"{number:06}.jpg {' '.join(map(str, row))}" for number, row in enumerate(values, 1))
+    (folder / "list_attr_celeba.txt").write_text("\n".join(["6", " ".join(names), *rows]))
+    found = data.load("celeba", folder.parent, size=4, every=True)["train"].attributes
+    for name, column in zip(names, values.T, strict=True):
+        assert found["gender" if name == "Male" else name.lower()].tolist() == (column[:4] == 1).tolist()
+    assert list(found) == list(celeba.stand_in(16, 20, 20, every=True)["train"].attributes)

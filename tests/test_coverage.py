@@ -94,6 +94,20 @@ def test_the_mean_gap_of_pairs_that_share_networks():
     assert_covers(lambda rng: table(rng, 0.05).over_pairs("risk", "DP", "HPO"), 0, draws=100)
 
 
+def test_the_mean_gap_of_nine_tasks_with_one_private_attribute_and_a_seed_each():
+    def simulate(rng):
+        luck = {"HPO": rng.normal(0, 0.01), "DP": rng.normal(0, 0.01)}  # of the rows, which every task shares
+        fixed = {"accuracy": 0.8, "rows": 2500, "risk_interval": [0, 0.0392], "audit_interval": [0, 0.0392]}
+        rows = [
+            {"main": task, "private": "gender", "method": method, "seed": task, "risk": rng.normal(mean, 0.01), **fixed}
+            for task in range(9)
+            for method, mean in luck.items()
+        ]
+        return Cells(pd.DataFrame(rows)).over_pairs("risk", "DP", "HPO")
+
+    assert_covers(simulate, 0, draws=100)
+
+
 def search(rng, configurations):
     """Trials in which a third of the configurations were promoted. Risk has deviation 1, and correlates at 0.6."""
     rate, noise, error = rng.normal(size=(3, configurations))

@@ -162,6 +162,10 @@ SUGGESTIONS = {
         ({"digits=3)  # the": "digits=2)  # the"}, CHECK, "", '(asked.guess == "absent").all()'),
         ({"digits=3)  # the": "epsilon=1.0)  # the"}, CHECK, "", "(asked.truth == asked.guess).mean() < 0.45"),
     ],
+    "20": [
+        ({"0.17, 0.06": "0.1, 0.06"}, CHECK, "", "1 < shown.mean() < 4"),
+        ({"0.17, 0.06": "0.17, 0.12"}, CHECK, "", "shown[3] < shown[12] < 60"),
+    ],
 }
 NOTEBOOKS = {path.stem[:2]: nbformat.read(path, 4).cells for path in runner.select(None)}
 
