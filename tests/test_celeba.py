@@ -77,11 +77,12 @@ def test_the_official_zipped_and_kaggle_forms_read_alike(folder):
     "text",
     [
         "\ufeffFaces\n\n" + KAGGLE.replace(",", ";").replace("-1", "-1,0"),
+        KAGGLE.replace(",-1", ",-1.00E+00").replace(",1", ",1E+00"),
         KAGGLE.replace("-1", "0").replace("image_id", ""),
         "".join(f"{row - 1 if row else ''},{line}\n" for row, line in enumerate(KAGGLE.splitlines())),
         "\n".join([KAGGLE.splitlines()[0].upper(), *KAGGLE.splitlines()[:0:-1]]),
     ],
-    ids=["spreadsheet", "zeros", "index column", "reversed"],
+    ids=["spreadsheet", "exponents", "zeros", "index column", "reversed"],
 )
 def test_labels_that_were_saved_again(folder, text):
     (folder / "list_attr_celeba.txt").unlink()
@@ -106,7 +107,7 @@ def test_counts_that_fit_in_the_training_partition_split_it_by_index(folder):
         ("list_attr_celeba.txt", OFFICIAL.replace("000002.jpg -1", "000002.jpg"), "line 4: 5 values where 6"),
         ("list_attr_celeba.txt", OFFICIAL.replace("000002.jpg -1  1", "000002.jpg -1  7"), "Eyeglasses is '7'"),
         ("list_attr_celeba.txt", OFFICIAL[: OFFICIAL.index("000004")], "no row for image 000004"),
-        ("list_attr_celeba.txt", OFFICIAL.replace("Male", "Sex"), "needs the columns Male"),
+        ("list_attr_celeba.txt", OFFICIAL.replace("Male", "Sex"), r"needs the columns Male\."),
         ("list_attr_celeba.txt", "<!DOCTYPE html>", "web page"),
         ("img_align_celeba.zip", "<!DOCTYPE html>", "web page"),
         ("list_eval_partition.txt", "000001.jpg 0\n000002.jpg 5\n", "line 2: expected an image and 0, 1 or 2"),
@@ -131,7 +132,7 @@ def test_the_stand_in_shows_every_attribute_and_two_are_rare():
 
 
 def test_every_attribute_is_read_by_its_name_in_any_order(folder):
-    with pytest.raises(InputError, match=r"needs the columns.*Smiling"):
+    with pytest.raises(InputError, match="needs the columns 5_O_Clock_Shadow, Arched"):
         data.load("celeba", folder.parent, size=4, every=True)
     names = sorted("Male" if name == "gender" else name.title() for name in celeba.EVERY_ATTRIBUTE)
     values = np.random.default_rng(0).choice([-1, 1], (6, 40))

@@ -187,15 +187,18 @@ def _partitions(table: Path) -> list[list[int]]:
     return parts[:2]
 
 
+def _starts_labels(cells: list[str]) -> bool:
+    return {"eyeglasses", "grayhair"} <= set(map(column_name, cells))
+
+
 def _labels(table: Path, wanted: set[int], names: Sequence[str]) -> dict[int, list[int]]:
     """Each wanted image's class index in the columns of those `names`. Reading stops at the last of the images."""
-    columns = [column_name(name) for name in names]
-    rows = read_rows(_lines(table), lambda cells: set(columns) <= set(map(column_name, cells)), str(table))
+    rows = read_rows(_lines(table), _starts_labels, str(table))
     header = [column_name(cell) for cell in next(rows, (0, []))[1]]
     while header and not header[-1]:
         header.pop()
-    if not header:
-        raise InputError(f"{table} needs the columns {', '.join(names)}. Get it again.")
+    if lacking := [name for name in names if column_name(name) not in header]:
+        raise InputError(f"{table} needs the columns {', '.join(lacking)}. Get it again.")
     if not set(header) & set(_ID_COLUMNS):  # the official file has no heading over the image names
         header.insert(0, "")
     key, labels = next(header.index(name) for name in _ID_COLUMNS if name in header), {}
@@ -211,7 +214,8 @@ def _labels(table: Path, wanted: set[int], names: Sequence[str]) -> dict[int, li
 
 
 def _class(column: str, text: str, where: str) -> int:
-    match = re.fullmatch(r"(\+?1|true|yes)|[-\u2212\u2013]1|0|false|no", re.sub(r"[.,]0+$", "", text.lower()))
+    plain = re.sub(r"([.,]0+)?(e\+?0+)?$", "", text.lower())
+    match = re.fullmatch(r"(\+?1|true|yes)|[-\u2212\u2013]1|0|false|no", plain)
     if not match:
         raise InputError(f"{where}: {column} is '{text}', not 1 or -1. Repair the line.")
     return int(bool(match[1]))
