@@ -126,6 +126,11 @@ def test_every_result_of_both_papers_has_a_notebook():
     assert set(CLAIMS.id) >= set(wanted)
 
 
+def test_the_many_tasks_are_all_that_their_rule_admits():
+    fair, run = (pd.read_csv(LAPTOP / "tables" / f"leakage-many-tasks{end}.csv") for end in ("-fair", ""))
+    assert set(fair.attribute) == set(run.main)
+
+
 def test_the_committed_records_are_whole_and_from_real_data():
     paths = list((LAPTOP / "records").rglob("*.json"))
     assert paths and all(read_record(path).intact and '"stand_in": true' not in path.read_text() for path in paths)
