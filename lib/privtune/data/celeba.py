@@ -202,12 +202,13 @@ def _labels(table: Path, wanted: set[int], names: Sequence[str]) -> dict[int, li
     if not set(header) & set(_ID_COLUMNS):  # the official file has no heading over the image names
         header.insert(0, "")
     key, labels = next(header.index(name) for name in _ID_COLUMNS if name in header), {}
+    places = {name: header.index(column_name(name)) for name in names}
     for line, cells in rows:
         where = f"{table}, line {line}"
         if len(cells) < len(header) or any(cells[len(header) :]):
             raise InputError(f"{where}: {len(cells)} values where {len(header)} are expected. Repair the line.")
         if (number := _number(cells[key])) in wanted:
-            labels[number] = [_class(name, cells[header.index(column_name(name))], where) for name in names]
+            labels[number] = [_class(name, cells[place], where) for name, place in places.items()]
             if len(labels) == len(wanted):
                 return labels
     raise InputError(f"{table} has no row for image {min(wanted - set(labels)):06}. It may be cut short: get it again.")
