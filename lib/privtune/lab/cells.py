@@ -122,6 +122,16 @@ class Cells:
         """The mean gap."""
         return self.mean({(first, measure): 1, (second, measure): -1})
 
+    def room(self) -> Estimate:
+        """How far the undefended risk lies above the floor."""
+        return self.mean({("HPO", "risk"): 1, ("HPO", "floor"): -1})
+
+    def only_quiet(self) -> Estimate:
+        """Half of MO-HPO's cut, minus its cut under the audit. Above zero, the audit wins back most of the cut."""
+        return self.mean(
+            {("MO-HPO", "audit_risk"): 1, ("HPO", "audit_risk"): -1, ("MO-HPO", "risk"): -0.5, ("HPO", "risk"): 0.5}
+        )
+
     def claim_mean(self, lab: Lab, result: str, text: str, gap: tuple[str, str, str], rule: Rule, **marks: Any) -> str:
         """Claim that the mean `gap` meets `rule`, and judge the paper's table alike. `marks` go to `lab.claim`."""
         measure, first, second = gap
@@ -133,8 +143,8 @@ class Cells:
 
     def claim_room(self, lab: Lab, result: str, key: str) -> str:
         """The control of a table: there is a leak to cut."""
-        room = self.mean({("HPO", "risk"): 1, ("HPO", "floor"): -1})
-        return lab.claim(result, "Control: the undefended risk is 5 points above the floor", room, above(0.05), key=key)
+        text = "Control: the undefended risk is 5 points above the floor"
+        return lab.claim(result, text, self.room(), above(0.05), key=key)
 
 
 def count(estimates: list[Estimate], rule: Rule) -> Estimate:

@@ -88,6 +88,13 @@ def views(trials: pd.DataFrame) -> dict[str, tuple[pd.DataFrame, list[str]]]:
     }
 
 
+def spread_at_equal_accuracy(trials: pd.DataFrame, near: float) -> Estimate | None:
+    """The `spread` of risk among the usable trials whose error is that `near` the least of their pair of tasks."""
+    usable, given = views(trials)["at equal accuracy"]
+    least = usable.groupby(["main", "private"]).error.transform("min")
+    return spread(usable[usable.error <= least + near], "risk", given)
+
+
 def with_risk(trials: pd.DataFrame, feature: str, risk: str = "risk") -> dict[str, Estimate | None]:
     """A feature's correlation with the column `risk`, in each of the `views`."""
     return {view: correlation(rows, feature, risk, given) for view, (rows, given) in views(trials).items()}

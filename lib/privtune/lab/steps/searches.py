@@ -24,15 +24,18 @@ def run_searches(
     *,
     four: bool = False,
     panel: bool = False,
-    seed: int | None = None,
+    seed: int | list[int] | None = None,
 ) -> pd.DataFrame:
     """The trials of a search for each pair, in one table. A pair without a private task seeks accuracy alone.
 
     With `panel`, risk is measured by the audit's adversaries, and not by the paper's.
+    `seed` may list one for each pair.
     """
-    seed = lab.seeds(1)[0] if seed is None else seed
-    shared: dict[str, Any] = {"data": data, "setup": size.setup, "seed": seed}
-    calls: list[dict[str, Any]] = [{"main": main, "private": private} for main, private in pairs]
+    seeds = np.broadcast_to(lab.seeds(1) if seed is None else seed, len(pairs)).tolist()
+    shared: dict[str, Any] = {"data": data, "setup": size.setup}
+    calls: list[dict[str, Any]] = [
+        {"main": main, "private": private, "seed": each} for (main, private), each in zip(pairs, seeds, strict=True)
+    ]
     if guarded := [call for call in calls if call["private"] and not panel]:
         found = lab.run(find_adversary, guarded, effort=size.effort, **shared)
         for call, recipe in zip(guarded, found.recipe, strict=True):
@@ -42,8 +45,8 @@ def run_searches(
     searches = lab.run(search, [calls[index] for index in order], trials=size.trials, four=four, **shared)
     searches = searches.set_axis(order).sort_index()
     tables = [
-        pd.DataFrame(table).assign(main=main, private=private, seed=seed)
-        for (main, private), table in zip(pairs, searches.table, strict=True)
+        pd.DataFrame(table).assign(main=call["main"], private=call["private"], seed=call["seed"])
+        for call, table in zip(calls, searches.table, strict=True)
     ]
     return pd.concat(tables, ignore_index=True).assign(accuracy=lambda trials: 1 - trials.error)
 
